@@ -1,0 +1,76 @@
+"""Export the models that the benchmarks use: `python benchmarks/models.py FOLDER NAME...`.
+
+Needs torch, timm and transformers. Weights are seeded random ones, which time like real ones.
+"""
+
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+IMAGE_MODELS = {
+    "resnet50": "resnet50",
+    "resnet18": "resnet18",
+    "vit": "vit_small_patch16_224",
+    "mobilenet": "mobilenetv3_large_100",
+}
+
+
+def image_model(name):
+    import timm
+
+    # timm zeroes each block's last scale, which would let a builder drop whole branches.
+    options = {"zero_init_last": False} if name.startswith("resnet") else {}
+    return timm.create_model(IMAGE_MODELS[name], **options), {"x": torch.randn(2, 3, 224, 224)}
+
+
+class Bert(torch.nn.Module):
+    """Six layers, width 384, length 128."""
+
+    def __init__(self):
+        from transformers import BertConfig, BertModel
+
+        super().__init__()
+        config = BertConfig(
+            hidden_size=384,
+            num_hidden_layers=6,
+            num_attention_heads=12,
+            intermediate_size=1536,
+            attn_implementation="eager",
+        )
+        self.bert = BertModel(config, add_pooling_layer=False)
+
+    def forward(self, input_ids, attention_mask):
+        return self.bert(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+
+def bert():
+    mask = torch.ones(2, 128, dtype=torch.int64)
+    mask[1, 100:] = 0
+    return Bert(), {"input_ids": torch.randint(0, 30000, (2, 128)), "attention_mask": mask}
+
+
+def export(name, folder):
+    path = Path(folder) / f"{name}.onnx"
+    if not path.exists():
+        torch.manual_seed(0)
+        module, inputs = bert() if name == "bert" else image_model(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                module.eval(),
+                tuple(inputs.values()),
+                path,
+                input_names=list(inputs),
+                output_names=["y"],
+                dynamic_axes={tensor: {0: "batch"} for tensor in [*inputs, "y"]},
+                opset_version=17,
+                dynamo=False,
+            )
+    return path
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:]:
+        print(export(name, sys.argv[1]))

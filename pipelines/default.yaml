@@ -1,0 +1,9 @@
+# An ONNX model in; a verified, timed engine out.
+stages:
+  parse: {_target_: trtflow.stages.parse.parse}
+  profile: {_target_: trtflow.stages.profile.profile}
+  convert: {_target_: trtflow.stages.convert.convert}
+  build: {_target_: trtflow.stages.build.build}
+  serialize: {_target_: trtflow.stages.serialize.serialize}
+  validate: {_target_: trtflow.stages.validate.validate}
+  benchmark: {_target_: trtflow.stages.benchmark.benchmark}

@@ -1,0 +1,5 @@
+# Validate and time an engine that was built elsewhere.
+stages:
+  recall: {_target_: trtflow.stages.recall.recall}
+  validate: {_target_: trtflow.stages.validate.validate}
+  benchmark: {_target_: trtflow.stages.benchmark.benchmark}

@@ -1,0 +1,34 @@
+"""Turn an ONNX model into a TensorRT engine that you can trust and build again."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trtflow.entry.api import run
+    from trtflow.flow.errors import TrtflowError
+    from trtflow.result import Result, RunFailed
+    from trtflow.runtime.loading import load
+
+__version__ = "0.1.0"
+__all__ = ["Result", "RunFailed", "TrtflowError", "load", "run"]
+
+# Each library reads its switch as it is imported, and child processes inherit them.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+_HOMES = {
+    "run": "entry.api",
+    "load": "runtime.loading",
+    "Result": "result",
+    "RunFailed": "result",
+    "TrtflowError": "flow.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that calling an engine loads neither Hydra, MLflow nor ONNX."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trtflow' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"trtflow.{_HOMES[name]}"), name)

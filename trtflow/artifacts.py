@@ -1,0 +1,386 @@
+"""The frozen values that stages pass on."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from trtflow.flow.context import Context
+from trtflow.flow.stage import Skipped
+from trtflow.settings import Settings
+
+__all__ = [
+    "Benchmark",
+    "Context",
+    "Engine",
+    "Model",
+    "Network",
+    "Plan",
+    "Profiles",
+    "Settings",
+    "Skipped",
+    "Validation",
+]
+
+Shape = tuple[int, ...]
+Status = Literal["verified", "unverified", "failed"]
+CORNERS = ("min", "opt", "max")
+
+
+def spell(shape: Shape) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def spell_shapes(shapes: Mapping[str, Shape]) -> str:
+    return ",".join(f"{name}:{spell(shape)}" for name, shape in shapes.items())
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input or output. `shape` has -1 for a dynamic dimension, and `dims` its name if any."""
+
+    index: int
+    name: str
+    dtype: str
+    shape: Shape
+    dims: tuple[str | None, ...]
+    is_shape_tensor: bool = False
+
+    @property
+    def spelled(self) -> str:
+        sizes = zip(self.shape, self.dims, strict=True)
+        return f"[{', '.join(str(size) if size >= 0 else dim or '?' for size, dim in sizes)}]"
+
+
+@dataclass(frozen=True)
+class Model:
+    """The original model: the reference for every check.
+
+    `sha256` covers the graph and its external `weights`. `uri` finds it again, and names a hub
+    model's commit.
+    """
+
+    uri: str = field(compare=False)
+    path: Path = field(compare=False)
+    sha256: str
+    weights: tuple[str, ...] = ()
+    inputs: tuple[Tensor, ...] = ()
+    outputs: tuple[Tensor, ...] = ()
+
+
+@dataclass(frozen=True)
+class KeptNode:
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What share of the weights and of the arithmetic is in each precision, and what was kept."""
+
+    weights: dict[str, float]
+    arithmetic: dict[str, float]
+    kept: tuple[KeptNode, ...]
+    data: Literal["real", "random"]
+
+
+@dataclass(frozen=True)
+class Network:
+    """The graph to build, with its inputs and outputs as the backend has them."""
+
+    path: Path
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    operators: dict[str, int]
+    sha256: str
+    precision: str = "fp32"
+    conversion: Conversion | None = None
+
+
+@dataclass(frozen=True)
+class Range:
+    """One input's smallest, usual and largest shape; for a shape tensor, its values."""
+
+    name: str
+    min: Shape
+    opt: Shape
+    max: Shape
+    is_shape_tensor: bool = False
+
+    def holds(self, shape: Shape) -> bool:
+        return len(shape) == len(self.min) and all(
+            low <= size <= high for low, size, high in zip(self.min, shape, self.max, strict=True)
+        )
+
+    def __str__(self) -> str:
+        return spell(self.min) + (f" to {spell(self.max)}" if self.min != self.max else "")
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A range for every input. Immutable all the way down, so threads can share it."""
+
+    ranges: tuple[Range, ...]
+    extra_memory_target: float = 1.0
+
+    def __getitem__(self, name: str) -> Range:
+        return {each.name: each for each in self.ranges}[name]
+
+    def at(self, corner: str) -> dict[str, Shape]:
+        return {each.name: getattr(each, corner) for each in self.ranges}
+
+    def holds(self, shapes: Mapping[str, Shape]) -> bool:
+        return all(each.holds(shapes[each.name]) for each in self.ranges)
+
+    @property
+    def is_one_shape(self) -> bool:
+        return all(each.min == each.max for each in self.ranges)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{each.name} {each}" for each in self.ranges)
+
+
+@dataclass(frozen=True)
+class Corner:
+    profile: int
+    name: str
+    shapes: dict[str, Shape]
+
+    def __str__(self) -> str:
+        return f"{self.name} of profile {self.profile}"
+
+
+@dataclass(frozen=True)
+class Profiles:
+    items: tuple[Profile, ...]
+
+    def __iter__(self) -> Iterator[Profile]:
+        return iter(self.items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Profile:
+        return self.items[index]
+
+    def corners(self, names: tuple[str, ...] = CORNERS) -> list[Corner]:
+        """The distinct corners of each profile; one that equals opt goes by that name."""
+        corners: list[Corner] = []
+        for index, profile in enumerate(self.items):
+            for name in names:
+                if name == "opt" or "opt" not in names or profile.at(name) != profile.at("opt"):
+                    corners.append(Corner(index, name, profile.at(name)))
+        return corners
+
+
+@dataclass(frozen=True)
+class Library:
+    """What built an engine, and so what can read it: rtx, standard or onnxruntime."""
+
+    name: str
+    version: str
+
+    def __str__(self) -> str:
+        titles = {"rtx": "TensorRT-RTX", "standard": "TensorRT", "onnxruntime": "ONNX Runtime"}
+        return f"{titles[self.name]} {self.version}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A built engine in a temporary file. `weights` are files beside it that belong to it."""
+
+    path: Path
+    library: Library
+    target_gpus: tuple[str, ...]
+    profiles: Profiles
+    settings: dict[str, object] = field(default_factory=dict)
+    weights: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model or a set of samples was, and its hash."""
+
+    uri: str
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Check:
+    """What an engine was held to, so that `verify` can hold it to the same."""
+
+    tolerance: float
+    data: Origin | None
+    seed: int
+    metric: str | None = None
+    ran_on: str | None = None
+    gpu: str | None = None
+    error: float | None = None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What an engine is, readable without a GPU."""
+
+    sha256: str
+    bytes: int
+    status: Status
+    library: Library
+    target_gpus: tuple[str, ...]
+    precision: str
+    model: Origin
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    profiles: tuple[Profile, ...]
+    build: dict[str, object] = field(default_factory=dict)
+    weights: dict[str, str] = field(default_factory=dict)
+    conversion: Conversion | None = None
+    data: Origin | None = None
+    check: Check | None = None
+    format: int = 1
+
+    def obstacle_to_shipping(self) -> str | None:
+        """Why this engine may be neither registered nor exported."""
+        if self.status != "verified":
+            return f"it is {self.status}. Verify it on a GPU first:  pipeline=verify"
+        if self.precision != "fp32" and not (self.check and self.check.data):
+            return (
+                f"it is {self.precision}, and was verified on random samples only.\n"
+                "  Verify it on real ones first:  pipeline=verify data=samples.npz"
+            )
+        return None
+
+    @property
+    def backend(self) -> str:
+        return "onnxruntime" if self.library.name == "onnxruntime" else "tensorrt"
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The saved engine and its manifest."""
+
+    path: Path
+    manifest: Manifest
+
+    @property
+    def sha256(self) -> str:
+        return self.manifest.sha256
+
+    @property
+    def bytes(self) -> int:
+        return self.manifest.bytes
+
+    @property
+    def profiles(self) -> Profiles:
+        return Profiles(self.manifest.profiles)
+
+
+@dataclass(frozen=True)
+class OutputError:
+    """One output's worst figures over all samples. `error` is what the tolerance applies to."""
+
+    name: str
+    error: float
+    relative_l2: float
+    max_abs: float
+    cosine: float
+    worst_sample: str
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class CaseRecord:
+    """The calls at one set of shapes in one profile."""
+
+    profile: int
+    corner: str | None
+    shapes: dict[str, Shape]
+    generated: bool
+    calls: int
+
+
+@dataclass(frozen=True)
+class Validation:
+    ran_on: Literal["tensorrt", "onnxruntime"]
+    data: Literal["real", "random"]
+    passed: bool
+    error: float
+    tolerance: float
+    engine_sha256: str
+    outputs: tuple[OutputError, ...] = ()
+    cases: tuple[CaseRecord, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    reference: str = "onnxruntime"
+    metric: str | None = None
+    metric_value: float | None = None
+    gpu: str | None = None
+    samples: Origin | None = None
+    seed: int = 0
+
+    def verifies(self, engine: Engine) -> bool:
+        """Whether this very engine ran, and matched at every corner."""
+        ran = self.engine_sha256 == engine.sha256 and self.ran_on == engine.manifest.backend
+        return ran and self.passed and not self.unchecked
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Milliseconds. `ci_low` and `ci_high` bound the median with 95% confidence."""
+
+    median: float
+    mean: float
+    min: float
+    max: float
+    p90: float
+    p95: float
+    p99: float
+    ci_low: float
+    ci_high: float
+    variation: float
+    runs: int
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    nodes: tuple[str, ...]
+    ms: float
+
+
+@dataclass(frozen=True)
+class Point:
+    """The benchmark at one set of shapes. What a backend does not have is None."""
+
+    profile: int
+    corner: str
+    shapes: dict[str, Shape]
+    batch: int
+    latency_ms: Timing
+    throughput: float
+    gpu_ms: Timing | None = None
+    copy_in_ms: Timing | None = None
+    copy_out_ms: Timing | None = None
+    cuda_graph: bool = False
+    device_memory_bytes: int | None = None
+    noisy: bool = False
+    layers: tuple[Layer, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    device: str
+    points: tuple[Point, ...]
+
+    @property
+    def main(self) -> Point:
+        """The point that stands for the engine: opt of its first profile."""
+        return next((point for point in self.points if point.corner == "opt"), self.points[0])
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a stage has to tell: rows of text for the terminal and for result.json."""
+
+    facts: dict[str, str]
+    inputs: tuple[Tensor, ...] = ()
+    outputs: tuple[Tensor, ...] = ()

@@ -1,0 +1,63 @@
+"""Parsing and building in a process of their own, because the native code can abort."""
+
+from pathlib import Path
+from typing import Any
+
+from trtflow.artifacts import Context, Plan, Profiles, Settings, Tensor
+from trtflow.backends import gpu
+from trtflow.backends.options import BuildOptions, Refusal, Unsupported
+from trtflow.backends.tensorrt import library
+from trtflow.flow import files
+from trtflow.flow.errors import TrtflowError
+from trtflow.flow.worker import Crashed, Worker
+from trtflow.graph.facts import facts_of
+
+
+class TensorRT:
+    def __init__(self, settings: Settings) -> None:
+        self.library = library.find(settings.tensorrt.library, to_build=True)
+        self._device = settings.device
+
+    def parse(self, path: Path, context: Context) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        device = self._gpu(BuildOptions())
+        facts = facts_of(path, context)
+        parsed = self._call("parser.describe", context, None, device, path, facts)
+        return parsed[0], parsed[1]
+
+    def target(self, options: BuildOptions) -> object:
+        library.check_options(self.library, options)
+        return self._gpu(options)
+
+    def build(
+        self, path: Path, profiles: Profiles, options: BuildOptions, folder: Path, context: Context
+    ) -> Plan:
+        arguments = (self._gpu(options), path, profiles, options, folder / "model.engine")
+        plan: Plan = self._call("builder.build", context, options.timeout, *arguments)
+        return plan
+
+    def _gpu(self, options: BuildOptions) -> gpu.Gpu | None:
+        if library.needs_gpu(self.library, options):
+            return gpu.require(self._device, f"this build with {self.library}")
+        return None
+
+    def _call(self, name: str, context: Context, timeout: float | None, *arguments: Any) -> Any:
+        role = name.partition(".")[0]
+        log = context.folder / f"{role}.log"
+        with Worker() as worker:
+            try:
+                answer = worker.call(
+                    f"{__package__}.{name}",
+                    self.library.name,
+                    *arguments,
+                    progress=context.progress,
+                    timeout=timeout,
+                )
+            except TrtflowError as error:
+                files.write_text(log, worker.output())
+                who = f"TensorRT's {role} " if isinstance(error, Crashed) else ""
+                raise TrtflowError(f"{who}{error}\n  Its log: {log}") from None
+            if role == "builder":
+                files.write_text(log, worker.output())
+        if isinstance(answer, list) and isinstance(answer[0], Refusal):
+            raise Unsupported(self.library, answer)
+        return answer

@@ -1,0 +1,130 @@
+"""TensorRT's builder. Runs in a worker."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from trtflow.artifacts import Plan, Profile, Profiles, Range
+from trtflow.backends.gpu import Gpu
+from trtflow.backends.options import BuildOptions, Refusal
+from trtflow.backends.tensorrt.library import Api, tidy
+from trtflow.backends.tensorrt.parser import Parsed, all_refusals, start
+from trtflow.flow import worker
+from trtflow.flow.errors import TrtflowError
+
+_FLAGS = {"tf32": "TF32", "sparsity": "SPARSE_WEIGHTS", "refit": "REFIT"}
+_ATTRIBUTES = {
+    "max_aux_streams": "max_aux_streams",
+    "optimization_level": "builder_optimization_level",
+}
+
+
+def build(
+    name: str, gpu: Gpu | None, path: Path, profiles: Profiles, options: BuildOptions, target: Path
+) -> Plan | list[Refusal]:
+    api = start(name, gpu)
+    parsed = Parsed(api, path)
+    if not parsed.ok:
+        return all_refusals(api, path, parsed)
+    config = parsed.builder.create_builder_config()
+    settings = _configure(api, config, options)
+    targets = api.set_targets(config, options.target_gpus)
+    applied = Profiles(tuple(_add_profile(parsed, config, profile) for profile in profiles))
+    config.progress_monitor = monitor = _monitor(api)
+
+    # At min and max, TensorRT only warns of shapes that the engine will then refuse.
+    broken: list[str] = []
+    log = api.listener
+
+    def listen(severity: str, message: str) -> None:
+        if log:
+            log(severity, message)
+        if "not self-consistent" in message or "violate shape constraints" in message:
+            broken.append(tidy(message))
+            monitor.go_on = False
+
+    api.listener = listen
+    plan = parsed.builder.build_serialized_network(parsed.network, config)
+    if broken:
+        raise TrtflowError(f"the graph can't take the sizes of a profile: {broken[0]}")
+    if plan is None:
+        reason = api.errors()
+        if refusals := _blamed(path, reason):
+            return refusals
+        raise TrtflowError(f"{api.library} could not build the engine: {reason}")
+    target.write_bytes(plan)
+    gpus = tuple(gpu.capability if each == "current" and gpu else each for each in targets)
+    return Plan(target, api.library, gpus, applied, settings)
+
+
+def _configure(api: Api, config: Any, options: BuildOptions) -> dict[str, object]:
+    """Apply the options, and return every one as TensorRT then has it."""
+    trt, given = api.trt, options.given()
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # keeps the ONNX nodes' names
+    actual: dict[str, object] = {}
+    for name, flag_name in _FLAGS.items():
+        flag = getattr(trt.BuilderFlag, flag_name)
+        if name in given:
+            (config.set_flag if given[name] else config.clear_flag)(flag)
+        actual[name] = config.get_flag(flag)
+    for name, attribute in _ATTRIBUTES.items():
+        if name in given:
+            setattr(config, attribute, given[name])
+        actual[name] = getattr(config, attribute)
+    if options.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
+        actual["workspace"] = config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE)
+    for name in given.keys() & actual.keys():
+        if actual[name] != given[name]:
+            raise TrtflowError(f"{api.library} can't honour build.{name}={given[name]}.")
+    return actual
+
+
+def _add_profile(parsed: Parsed, config: Any, profile: Profile) -> Profile:
+    """Set a profile, and return what TensorRT says that it holds."""
+    native = parsed.builder.create_optimization_profile()
+    native.extra_memory_target = profile.extra_memory_target
+    ranges = []
+    for tensor in parsed.inputs():
+        asked = profile[tensor.name]
+        if tensor.is_shape_tensor:
+            native.set_shape_input(tensor.name, asked.min, asked.opt, asked.max)
+            held = native.get_shape_input(tensor.name)
+        else:
+            native.set_shape(tensor.name, asked.min, asked.opt, asked.max)
+            held = native.get_shape(tensor.name)
+        low, opt, high = (tuple(shape) for shape in held) if asked.opt else ((), (), ())
+        ranges.append(Range(tensor.name, low, opt, high, tensor.is_shape_tensor))
+        if ranges[-1] != asked:
+            raise TrtflowError(f'TensorRT holds {ranges[-1]} for "{asked.name}", not {asked}.')
+    if config.add_optimization_profile(native) < 0:
+        raise TrtflowError(f"TensorRT refuses the profile {profile}.")
+    return Profile(tuple(ranges), round(native.extra_memory_target, 6))
+
+
+def _monitor(api: Api) -> Any:
+    class Monitor(api.trt.IProgressMonitor):  # type: ignore[name-defined]
+        go_on = True
+
+        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+            worker.report(phase)
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            return self.go_on
+
+        def phase_finish(self, phase: str) -> None:
+            pass
+
+    return Monitor()
+
+
+def _blamed(path: Path, reason: str) -> list[Refusal]:
+    """The nodes that a builder's error names as having no implementation."""
+    if not re.search("no runners|any implementation|not supported|unsupported", reason, re.I):
+        return []
+    from trtflow.graph import io
+
+    words = set(re.findall(r"[^\s{}\[\](),+]+", reason.replace("...", " ")))
+    words |= {re.sub(r"(_\d+)?[.:]?$", "", word) for word in words}
+    nodes = io.read_proto(path).graph.node
+    return [Refusal(node.name, node.op_type, reason) for node in nodes if node.name in words]

@@ -1,0 +1,191 @@
+"""TensorRT-RTX, TensorRT 10 and TensorRT 11: everything in which they differ."""
+
+import functools
+import importlib
+import importlib.util
+import re
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from trtflow.artifacts import Library
+from trtflow.backends.options import BuildOptions
+from trtflow.flow.digest import installed
+from trtflow.flow.errors import TrtflowError, unknown
+
+_MODULES = {"rtx": ("tensorrt_rtx",), "standard": ("tensorrt", "tensorrt_lean")}
+_INSTALL = {"rtx": "tensorrt-rtx", "standard": "tensorrt"}
+_DTYPES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "BF16": "bfloat16",
+    "FP8": "float8_e4m3fn",
+    "FP4": "float4_e2m1fn",
+    "E8M0": "float8_e8m0fnu",
+}
+
+
+def module_name(name: str, *, to_build: bool = False) -> str | None:
+    modules = _MODULES[name][:1] if to_build else _MODULES[name]
+    return next((module for module in modules if importlib.util.find_spec(module)), None)
+
+
+def find(name: str | None, *, to_build: bool = False, wanted: str | None = None) -> Library:
+    """The installed library of that name, without importing it; by default the standard one."""
+    name = name or ("standard" if module_name("standard", to_build=to_build) else "rtx")
+    module = module_name(name, to_build=to_build)
+    if module is None:
+        raise TrtflowError(
+            f"{str(Library(name, '')).strip()} is not installed.\n  {install_hint(name, wanted)}"
+        )
+    version = installed().get(module.replace("_", "-"))
+    return Library(name, version or importlib.import_module(module).__version__)
+
+
+def install_hint(name: str, version: str | None) -> str:
+    return f"Install it:  pip install {requirement(name, version)}"
+
+
+def requirement(name: str, version: str | None) -> str:
+    return _INSTALL[name] + (f"=={version}" if version else "")
+
+
+def reads(found: Library, built: Library) -> bool:
+    """A plan is tied to its library's major, minor and patch version."""
+    return found.version.split(".")[:3] == built.version.split(".")[:3]
+
+
+def refused_by_builder(library: Library) -> dict[str, str]:
+    """Operators that parse and then fail to build, so that they are named with the others."""
+    return (
+        {"NonMaxSuppression": "the builder has no kernel for it"} if library.name == "rtx" else {}
+    )
+
+
+def needs_gpu(library: Library, options: BuildOptions) -> bool:
+    return library.name == "standard" or "current" in (options.target_gpus or ())
+
+
+def check_options(library: Library, options: BuildOptions) -> None:
+    """Refuse by name what this library would refuse late, or accept and ignore."""
+    lacks = {"rtx": ["optimization_level"], "standard": ["target_gpus"]}[library.name]
+    for name, value in options.given().items():
+        if name in lacks and value != ("current",):
+            other = "standard" if library.name == "rtx" else "rtx"
+            raise TrtflowError(
+                f"{library} can't honour build.{name}. Drop it, or use tensorrt.library={other}"
+            )
+
+
+@dataclass(frozen=True)
+class Header:
+    library: Library | None
+    size: int | None
+
+
+def read_header(plan: bytes | memoryview) -> Header:
+    """What the first bytes of a plan say. Only RTX 1.x's layout is known."""
+    if bytes(plan[:4]) == b"vtrt" and len(plan) >= 28:
+        size, *version = struct.unpack_from("<Q4B", plan, 16)
+        return Header(Library("rtx", ".".join(map(str, version))), size)
+    if bytes(plan[:4]) in (b"ftrt", b"ptrt"):
+        return Header(Library("standard", ""), None)
+    return Header(None, None)
+
+
+class Api:
+    """One imported library, with the single logger that it allows a process."""
+
+    def __init__(self, name: str) -> None:
+        module = module_name(name)
+        try:
+            self.trt: Any = importlib.import_module(str(module))
+        except (ImportError, OSError) as error:
+            raise TrtflowError(
+                f"{module} does not load: {error}\n  {install_hint(name, None)}"
+            ) from None
+        self.library = Library(name, self.trt.__version__)
+        self.is_rtx = name == "rtx"
+        self.listener: Callable[[str, str], None] | None = None
+        self._errors: deque[tuple[int, str]] = deque(maxlen=64)
+        api, trt = self, self.trt
+
+        class Logger(trt.ILogger):  # type: ignore[name-defined]
+            def log(self, severity: Any, message: str) -> None:
+                if api.listener:
+                    api.listener(severity.name, message)
+                # Without a driver, RTX logs a CUDA error behind every other one.
+                if "ERROR" in severity.name and "catchCudaError" not in message:
+                    api._errors.append((threading.get_ident(), message))
+
+        self.logger = Logger()
+        if not self.is_rtx and hasattr(trt, "init_libnvinfer_plugins"):
+            trt.init_libnvinfer_plugins(self.logger, "")
+
+    def errors(self) -> str:
+        """What TensorRT has logged as errors in this thread since the last call."""
+        mine = [entry for entry in list(self._errors) if entry[0] == threading.get_ident()]
+        for entry in mine:
+            self._errors.remove(entry)
+        return "; ".join(dict.fromkeys(tidy(text) for _, text in mine[-3:])) or "no reason given"
+
+    def dtype(self, dtype: Any) -> str:
+        return _DTYPES.get(dtype.name, str(dtype.name).lower())
+
+    def create_network(self, builder: Any) -> Any:
+        """Strongly typed, which 10 must be told and the others always are."""
+        flag = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+        return builder.create_network(0 if flag is None else 1 << int(flag))
+
+    def set_targets(self, config: Any, targets: tuple[str, ...] | None) -> tuple[str, ...]:
+        """Returns the GPUs that the engine will be for; "current" is the one in use."""
+        if not self.is_rtx:
+            return ("current",)
+        known = {name.lower(): v for name, v in self.trt.ComputeCapability.__members__.items()}
+        del known["none"]
+        if not targets:
+            return ("any",)
+        config.num_compute_capabilities = len(targets)
+        for index, target in enumerate(targets):
+            if target not in known:
+                raise TrtflowError(f"build.target_gpus: {unknown('GPU', target, known)}")
+            if not config.set_compute_capability(known[target], index):
+                raise TrtflowError(f"build.target_gpus: {target} is refused: {self.errors()}")
+        return targets
+
+    def kernel_cache(self, engine: Any) -> Any:
+        """RTX compiles kernels as it loads; the others have done so in the build."""
+        return engine.create_runtime_config().create_runtime_cache() if self.is_rtx else None
+
+    def create_context(
+        self, engine: Any, strategy: str, kernels: Any, specialize: bool
+    ) -> tuple[Any, Any]:
+        """An execution context, and what must live as long as it does."""
+        allocation = getattr(self.trt.ExecutionContextAllocationStrategy, strategy.upper())
+        if not self.is_rtx:
+            return engine.create_execution_context(allocation), None
+        config = engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(allocation)
+        config.set_runtime_cache(kernels)
+        # Never LAZY: that swaps kernels behind a captured graph's back, at a time of its own.
+        when = self.trt.DynamicShapesKernelSpecializationStrategy
+        config.dynamic_shapes_kernel_specialization_strategy = (
+            when.EAGER if specialize else when.NONE
+        )
+        return engine.create_execution_context(config), config
+
+    def can_capture(self, context: Any, stream: int) -> bool:
+        return bool(context.is_stream_capturable(stream)) if self.is_rtx else True
+
+
+load = functools.cache(Api)
+
+
+def tidy(message: str) -> str:
+    """TensorRT's message without the places in its own source code."""
+    message = re.sub(r"\s*In \w+ at /\S+?:\d+|\[\w+\.cpp::\w+::\d+\]\s*", "", message)
+    message = re.sub(r"(\w+::\w+: )?Error Code \d+: ", "", message)
+    return " ".join(message.split())[:400]

@@ -1,0 +1,110 @@
+"""TensorRT's ONNX parser. Runs in a worker."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from trtflow.artifacts import Tensor
+from trtflow.backends.gpu import Gpu
+from trtflow.backends.options import Refusal
+from trtflow.backends.tensorrt import library
+from trtflow.backends.tensorrt.library import Api
+from trtflow.flow.errors import TrtflowError
+from trtflow.graph.facts import Facts
+
+_MOST_ROUNDS = 100
+
+
+def start(name: str, gpu: Gpu | None) -> Api:
+    """Load the library, with its log going to the worker's output, on the GPU if it needs one."""
+    if gpu is not None:
+        from cuda.bindings import driver as cu
+
+        cu.cuInit(0)
+        cu.cuCtxSetCurrent(cu.cuDevicePrimaryCtxRetain(cu.cuDeviceGet(gpu.index)[1])[1])
+    api = library.load(name)
+    api.listener = _log
+    return api
+
+
+def _log(severity: str, message: str) -> None:
+    if severity != "VERBOSE":
+        print(f"[{severity}] {message}", file=sys.stderr, flush=True)
+
+
+class Parsed:
+    """A network, with the builder and the parser that own its memory."""
+
+    def __init__(self, api: Api, path: Path, content: bytes | None = None) -> None:
+        self.builder = api.trt.Builder(api.logger)
+        self.network = api.create_network(self.builder)
+        self.parser = api.trt.OnnxParser(self.network, api.logger)
+        # The path only says where external weights are.
+        self.ok = self.parser.parse(content or path.read_bytes(), str(path))
+        errors = map(self.parser.get_error, range(self.parser.num_errors))
+        self.refusals = [
+            Refusal(error.node_name(), error.node_operator(), _reason(error)) for error in errors
+        ]
+
+    def inputs(self) -> list[Any]:
+        return [self.network.get_input(i) for i in range(self.network.num_inputs)]
+
+    def outputs(self) -> list[Any]:
+        return [self.network.get_output(i) for i in range(self.network.num_outputs)]
+
+
+def _reason(error: Any) -> str:
+    lines = [line for line in error.desc().splitlines() if "catchCudaError" not in line]
+    text = library.tidy(" ".join(lines))
+    text = re.sub(r"^Invalid Node - \S*\s*|^Assertion failed: (false: )?", "", text)
+    return "this operator is not supported" if text in ("", "false") else text
+
+
+def describe(
+    name: str, gpu: Gpu | None, path: Path, facts: Facts
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]] | list[Refusal]:
+    """The network's inputs and outputs, or every node that can't be in it."""
+    api = start(name, gpu)
+    parsed = Parsed(api, path)
+    if not parsed.ok or library.refused_by_builder(api.library).keys() & facts.operators.keys():
+        return all_refusals(api, path, parsed)
+    declared = {tensor.name: tensor for tensor in (*facts.outputs, *facts.inputs)}
+
+    def tensors(found: list[Any]) -> tuple[Tensor, ...]:
+        described = []
+        for index, tensor in enumerate(found):
+            shape, dims = tuple(tensor.shape), declared[tensor.name].dims
+            dims = dims if len(dims) == len(shape) else (None,) * len(shape)
+            dims = tuple(dim if size < 0 else None for size, dim in zip(shape, dims, strict=True))
+            dtype = api.dtype(tensor.dtype)
+            described.append(Tensor(index, tensor.name, dtype, shape, dims, tensor.is_shape_tensor))
+        return tuple(described)
+
+    return tensors(parsed.inputs()), tensors(parsed.outputs())
+
+
+def all_refusals(api: Api, path: Path, parsed: Parsed) -> list[Refusal]:
+    """The parser stops at the first node that fails late, so cut those out and ask again."""
+    from trtflow.graph.cutting import Cuttable
+
+    graph = Cuttable(path)
+    never = library.refused_by_builder(api.library)
+    found = {
+        name: Refusal(name, operator, never[operator])
+        for name, operator in graph.operators().items()
+        if operator in never
+    }
+    if not parsed.ok:
+        parsed = Parsed(api, path, graph.without(found))
+    for _ in range(_MOST_ROUNDS):
+        known = graph.operators()
+        new = {each.node: each for each in parsed.refusals if each.node in known.keys() - found}
+        if not new:
+            break
+        found |= new
+        parsed = Parsed(api, path, graph.without(found))
+    if not found:
+        reasons = "; ".join(each.reason for each in parsed.refusals) or api.errors()
+        raise TrtflowError(f"{api.library} can't parse the model: {reasons}")
+    return [found[name] for name in graph.operators() if name in found]

@@ -1,0 +1,1 @@
+"""From what a user types to a finished run."""

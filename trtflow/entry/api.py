@@ -1,0 +1,39 @@
+"""`trtflow.run`."""
+
+from collections.abc import Iterable
+
+from trtflow.entry.arguments import prepare
+from trtflow.entry.compose import compose
+from trtflow.entry.job import Job, execute, new_folder
+from trtflow.flow.errors import TrtflowError
+from trtflow.flow.hooks import Hook
+from trtflow.result import Result, RunFailed
+from trtflow.tracking.tracker import MLflowHook, Tracker
+
+
+def run(
+    overrides: Iterable[str] = (), *, quiet: bool = False, hooks: Iterable[Hook] = ()
+) -> Result:
+    """Run a pipeline, with the overrides of the command line.
+
+    Raises `RunFailed`, which carries the result, if it fails; and `TrtflowError`, before anything
+    runs, if the settings are wrong.
+    """
+    arguments = prepare(overrides)
+    if arguments.flags:
+        raise TrtflowError("trtflow.run takes overrides, and no flags.")
+    job = Job.of(compose(arguments.overrides), arguments.overrides)
+    attached = list(hooks)
+    if job.settings.tracking.enabled:
+        Tracker.start()
+        attached.insert(0, MLflowHook(job.settings))
+    if not quiet:
+        from trtflow.report.terminal import TerminalHook
+
+        attached.append(TerminalHook())
+    result = execute(job, new_folder(job.settings.output_dir), attached)
+    if result.error and result.error.interrupted:
+        raise KeyboardInterrupt
+    if result.error:
+        raise RunFailed(result)
+    return result

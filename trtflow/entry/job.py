@@ -1,0 +1,183 @@
+"""One run: checking its config, running its stages, and leaving its record."""
+
+import errno
+import itertools
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pydantic_core import to_jsonable_python
+
+from trtflow.artifacts import (
+    Benchmark,
+    Check,
+    Context,
+    Description,
+    Engine,
+    Model,
+    Network,
+    Profiles,
+    Status,
+    Validation,
+)
+from trtflow.entry.arguments import as_typed
+from trtflow.entry.compose import to_yaml
+from trtflow.entry.environment import environment
+from trtflow.entry.pipelines import Tree
+from trtflow.entry.preflight import preflight
+from trtflow.flow import files, secrets
+from trtflow.flow.cache import Cache
+from trtflow.flow.errors import TrtflowError, describe
+from trtflow.flow.hooks import Hook
+from trtflow.flow.runner import Outcome, run_stages
+from trtflow.flow.stage import Stage
+from trtflow.flow.typed import check
+from trtflow.flow.wiring import wire
+from trtflow.manifest import manifest_path, to_json, write_manifest
+from trtflow.result import EngineFile, Failure, NetworkRecord, Result
+from trtflow.settings import Settings
+
+
+@dataclass(frozen=True)
+class Job:
+    """A config that has passed every check that needs no model."""
+
+    config: Tree
+    overrides: tuple[str, ...]
+    settings: Settings
+    stages: tuple[Stage, ...]
+
+    @classmethod
+    def of(cls, tree: Tree, overrides: Sequence[str]) -> "Job":
+        settings = Settings(**check(Settings, {k: v for k, v in tree.items() if k != "stages"}))
+        stages = wire(tree["stages"], given=(Settings, Context))
+        preflight(settings, stages)
+        configs = dict(tree["stages"])
+        for stage in stages:  # with the defaults filled in, and the user's secrets still hidden
+            typed = secrets.hide(to_jsonable_python(stage.settings, fallback=repr))
+            configs[stage.name] = {"_target_": None} | typed | configs[stage.name]
+        config = to_json(settings) | {"stages": configs}
+        return cls(config, tuple(map(as_typed, overrides)), settings, tuple(stages))
+
+
+def new_folder(output_dir: Path) -> Path:
+    day = output_dir.absolute() / time.strftime("%Y-%m-%d")
+    day.mkdir(parents=True, exist_ok=True)
+    now = time.strftime("%H-%M-%S")
+    for number in itertools.count(1):
+        folder = day / (now if number == 1 else f"{now}-{number}")
+        try:
+            folder.mkdir()
+            break
+        except FileExistsError:
+            continue
+    return folder
+
+
+def execute(job: Job, folder: Path, hooks: Sequence[Hook]) -> Result:
+    settings, started = job.settings, time.time()
+    files.write_text(folder / ".hydra" / "config.yaml", to_yaml(job.config))
+    files.write_text(folder / ".hydra" / "overrides.yaml", to_yaml(job.overrides))
+    home = settings.cache_dir if settings.cache.enabled else folder / ".work"
+    with Cache(home, settings.cache.max_gb * 1e9, enabled=settings.cache.enabled) as cache:
+        for hook in hooks:
+            hook.run_started(folder, job.config)
+        context = Context(folder, cache, hooks)
+        outcome = run_stages(job.stages, context, [settings])
+        result = replace(
+            _result(outcome, context),
+            started=started,
+            seconds=round(time.time() - started, 3),
+            overrides=job.overrides,
+            config=job.config,
+            environment=environment(settings.device),
+        )
+        result.write()
+    for hook in hooks:
+        hook.run_finished(folder)
+    return Result.read(folder)
+
+
+def _result(outcome: Outcome, context: Context) -> Result:
+    engine, validation, network = outcome.get(Engine), outcome.get(Validation), outcome.get(Network)
+    failure = _failure(outcome, context.folder)
+    if validation and not validation.passed and not failure:  # a user's own stage may only say so
+        failure = Failure("validate", "the engine does not match the model.")
+    status: Status = (
+        "verified" if engine and validation and validation.verifies(engine) else "unverified"
+    )
+    status = "failed" if failure else status
+    if engine and engine.path.is_relative_to(context.folder):
+        engine = _settle(engine, status, validation)
+    manifest, model, profiles = (
+        engine and engine.manifest,
+        outcome.get(Model),
+        outcome.get(Profiles),
+    )
+    return Result(
+        folder=context.folder,
+        status=status,
+        error=failure,
+        stages=tuple(
+            replace(r, reason=r.reason and secrets.scrub(r.reason)) for r in outcome.records
+        ),
+        engine=engine
+        and EngineFile(
+            engine.path,
+            engine.sha256,
+            engine.bytes,
+            str(engine.manifest.library),
+            engine.manifest.precision,
+        ),
+        validation=validation,
+        benchmark=outcome.get(Benchmark),
+        model=model and replace(model, path=Path(model.path.name)),
+        data=validation.samples if validation else manifest and manifest.data,
+        network=network and NetworkRecord(network.inputs, network.outputs, network.operators),
+        profiles=manifest.profiles if manifest else profiles.items if profiles else None,
+        conversion=network.conversion if network else manifest and manifest.conversion,
+        description=outcome.get(Description),
+        metrics=context.metrics,
+        warnings=tuple(map(secrets.scrub, context.warnings)),
+    )
+
+
+def _failure(outcome: Outcome, folder: Path) -> Failure | None:
+    error, stage = outcome.error, str(outcome.failed_stage)
+    if error is None:
+        return None
+    if isinstance(error, KeyboardInterrupt):
+        return Failure(stage, "interrupted.", interrupted=True)
+    message = explain(error)
+    if not isinstance(error, TrtflowError | OSError):
+        log = folder / "traceback.log"
+        files.write_text(log, secrets.scrub("".join(traceback.format_exception(error))))
+        message += f"\n  Where it happened: {log}"
+    return Failure(stage, message)
+
+
+def explain(error: BaseException) -> str:
+    remedies = {
+        errno.ENOSPC: "Free some space, or put output_dir and cache.dir on another disk.",
+        errno.EROFS: "Set output_dir and cache.dir to folders that can be written.",
+        errno.EACCES: "Check its permissions; output_dir and cache.dir must be writable.",
+    }
+    remedy = remedies.get(error.errno or 0) if isinstance(error, OSError) else None
+    return secrets.scrub(describe(error) + (f"\n  {remedy}" if remedy else ""))
+
+
+def _settle(engine: Engine, status: Status, validation: Validation | None) -> Engine:
+    """Write the verdict into the manifest. A failed engine takes a name that no one will ship."""
+    manifest, path = replace(engine.manifest, status=status), engine.path
+    if v := validation:
+        held = Check(v.tolerance, v.samples, v.seed, v.metric, v.ran_on, v.gpu, v.error)
+        manifest = replace(manifest, check=held)
+    if status == "failed":
+        path = path.with_name(path.name.replace(".", ".failed.", 1))
+        engine.path.replace(path)
+        manifest_path(engine.path).replace(manifest_path(path))
+    settled = Engine(path, manifest)
+    write_manifest(settled)
+    return settled

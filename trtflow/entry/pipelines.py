@@ -1,0 +1,90 @@
+"""Finding and reading the YAML of pipelines and of `config=`."""
+
+import functools
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trtflow.flow.errors import TrtflowError, unknown
+
+ENTRY_POINTS = "trtflow.pipelines"
+Tree = dict[str, Any]
+
+
+def shipped(name: str) -> Path:
+    """conf/ or pipelines/: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "_shipped" / name if (package / "_shipped").exists() else package.parent / name
+
+
+def read_yaml(path: Path) -> Tree:
+    try:
+        return _parse(path.read_bytes())
+    except FileNotFoundError:
+        raise TrtflowError(f"there is no file at {path.absolute()}") from None
+    except Exception as error:  # YAML's, OmegaConf's and the file system's
+        # Without YAML's excerpt of the file, where a password may stand.
+        where = getattr(error, "problem_mark", None)
+        problem = f"line {where.line + 1}: {getattr(error, 'problem', '')}" if where else str(error)
+        raise TrtflowError(f"cannot read {path}: {problem.splitlines()[0]}") from None
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(content: bytes) -> Tree:
+    from omegaconf import OmegaConf
+
+    tree = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)))
+    if not isinstance(tree, dict):
+        raise ValueError("it must be a mapping of settings, such as `precision: fp16`")
+    return _nested(tree)
+
+
+def _nested(tree: Mapping[Any, Any], *, dotted: bool = True) -> Tree:
+    """`validate.tolerance: 0.01` means what it means on the command line."""
+    result: Tree = {}
+    for key, value in tree.items():
+        first, *rest = str(key).split(".", 1) if dotted else [str(key)]
+        if rest:
+            value = {rest[0]: value}
+        if isinstance(value, Mapping):
+            value = _nested(value, dotted=first != "dims" if rest else first == "stages")
+        result = merge(result, {first: value})
+    return result
+
+
+def merge(base: Mapping[str, Any], top: Mapping[str, Any]) -> Tree:
+    """A new tree; neither argument changes."""
+    merged = dict(base)
+    for key, value in top.items():
+        below = merged.get(key)
+        both = isinstance(value, Mapping) and isinstance(below, Mapping)
+        merged[key] = merge(below, value) if both else value  # type: ignore[arg-type]
+    return merged
+
+
+def known(*, installed: bool) -> dict[str, Path]:
+    """By name: the working folder's beat the built-in ones, and those the installed packages'."""
+    folders = [shipped("pipelines"), Path("pipelines")]
+    if installed:
+        from importlib import metadata, resources
+
+        packages = metadata.entry_points(group=ENTRY_POINTS)
+        folders[:0] = [Path(str(resources.files(package.module))) for package in packages]
+    return {file.stem: file for folder in folders for file in sorted(folder.glob("*.y*ml"))}
+
+
+def read_pipeline(name: str, extending: tuple[Path, ...] = ()) -> list[Tree]:
+    """The pipeline's layers: those that it extends, then its own."""
+    path: Path | None = Path(name).expanduser()
+    if not name.endswith((".yaml", ".yml")):
+        path = known(installed=False).get(name) or known(installed=True).get(name)
+        if path and path.resolve() in extending:  # a user's `default` that extends the built-in one
+            path = shipped("pipelines") / f"{name}.yaml"
+    if path is None:
+        raise TrtflowError(unknown("pipeline", name, known(installed=True)))
+    if path.resolve() in extending:
+        raise TrtflowError(f"{path} extends itself.")
+    own = dict(read_yaml(path))
+    base = own.pop("extends", None)
+    return [*(read_pipeline(str(base), (*extending, path.resolve())) if base else []), own]

@@ -1,0 +1,31 @@
+"""Refusing, before any work, settings that are each valid but can't end well together."""
+
+from collections.abc import Sequence
+
+from trtflow.artifacts import Engine, Network, Validation
+from trtflow.flow.errors import TrtflowError
+from trtflow.flow.stage import Stage
+from trtflow.settings import Settings
+
+
+def preflight(settings: Settings, stages: Sequence[Stage]) -> None:
+    given = [kind for stage in stages for kind in stage.gives]
+    builds = Network in given and Engine in given
+    if builds and settings.precision != "fp32" and given.count(Network) < 2:
+        raise TrtflowError(f"precision={settings.precision} needs the convert stage.")
+    for stage in stages:
+        asked = stage.settings
+        if Validation in stage.gives and "metric" in asked:
+            bounded = asked.get("metric_min") is not None or asked.get("metric_max") is not None
+            if bounded and not asked["metric"]:
+                raise TrtflowError(f"a bound needs its metric:  {stage.name}.metric=top1")
+    if settings.register and Engine in given:
+        if not settings.tracking.enabled or settings.tracking.log_engines == "none":
+            raise TrtflowError("`register` needs the engine in MLflow, but tracking leaves it out.")
+        if Validation not in given:
+            raise TrtflowError("only a verified engine is registered, and no stage validates it.")
+        if builds and settings.precision != "fp32" and not settings.data:
+            raise TrtflowError(
+                f"an {settings.precision} engine is registered only once verified on real samples."
+                "\n  Give them:  data=samples.npz"
+            )

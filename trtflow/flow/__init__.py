@@ -1,0 +1,1 @@
+"""The framework: stages, wiring, runner, hooks and cache. It knows no ML library."""

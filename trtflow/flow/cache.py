@@ -1,0 +1,137 @@
+"""The content-addressed cache.
+
+An entry is a folder that appears by one rename: a value, the files it points to, and their
+checksums. A run gets hard links to those files, so pruning never takes one from under it.
+"""
+
+import io
+import json
+import os
+import pickle
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from filelock import FileLock, Timeout
+
+from trtflow.flow.files import files_under, link, sha256
+
+T = TypeVar("T")
+LOOSE = "loose"
+"""The subfolder for single files that others manage, and that count toward the limit."""
+_VALUE, _CHECKSUMS = ".value", ".checksums"
+
+
+class Cache:
+    def __init__(self, folder: Path, max_bytes: float, *, enabled: bool = True) -> None:
+        self.folder, self.max_bytes, self.enabled = folder, max_bytes, enabled
+
+    def __enter__(self) -> Self:
+        (self.folder / "scratch").mkdir(parents=True, exist_ok=True)
+        self.scratch = self.folder / "scratch" / uuid.uuid4().hex
+        # Held for the whole run: a scratch folder whose lock is free belongs to a dead one.
+        self._alive = FileLock(self.scratch.with_suffix(".lock"), thread_local=False)
+        self._alive.acquire()
+        self.scratch.mkdir()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._alive.release()
+        for scratch in (self.folder / "scratch").glob("*/"):
+            _remove_unless_locked(scratch, scratch.with_suffix(".lock"))
+        if self.enabled:
+            self.prune()
+        else:
+            with suppress(OSError):  # other runs may be using these
+                (self.folder / "scratch").rmdir()
+                self.folder.rmdir()
+
+    def new_folder(self) -> Path:
+        """An empty folder that lasts until the run ends."""
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def get_or_make(self, key: str, make: Callable[[Path], T]) -> tuple[T, bool]:
+        """The value under `key`, and whether it was there. Of racing callers, one makes it.
+
+        `make` gets an empty folder; the files that it leaves there are stored with the value.
+        """
+        if not self.enabled:
+            return make(self.new_folder()), False
+        entry = self.folder / "entries" / key
+        entry.parent.mkdir(exist_ok=True)
+        with FileLock(entry.with_suffix(".lock")).acquire(poll_interval=0.01):
+            with suppress(OSError, ValueError):  # absent or damaged
+                return self._read(entry), True
+            shutil.rmtree(entry, ignore_errors=True)
+            folder = self.new_folder()
+            value = make(folder)
+            self._write(entry, value, folder)
+            return value, False
+
+    def _read(self, entry: Path) -> Any:
+        checksums = json.loads((entry / _CHECKSUMS).read_bytes())
+        if sha256(entry / _VALUE) != checksums[_VALUE]:
+            raise ValueError("damaged value")
+        del checksums[_VALUE]
+        folder = self.new_folder() if checksums else self.scratch
+        for name, expected in checksums.items():
+            link(entry / name, folder / name)
+            if sha256(folder / name) != expected:
+                raise ValueError("damaged file")
+        os.utime(entry)
+
+        class Reader(pickle.Unpickler):
+            def persistent_load(self, name: str) -> Path:
+                return folder / name
+
+        return Reader(io.BytesIO((entry / _VALUE).read_bytes())).load()
+
+    def _write(self, entry: Path, value: object, folder: Path) -> None:
+        class Writer(pickle.Pickler):
+            def persistent_id(self, item: object) -> str | None:
+                inside = isinstance(item, Path) and item.is_relative_to(folder)
+                return os.path.relpath(str(item), folder) if inside else None
+
+        staged = self.new_folder()
+        with (staged / _VALUE).open("wb") as file:
+            Writer(file, pickle.HIGHEST_PROTOCOL).dump(value)
+        checksums = {_VALUE: sha256(staged / _VALUE)}
+        for path in files_under(folder):
+            name = path.relative_to(folder).as_posix()
+            link(path, staged / name)
+            checksums[name] = sha256(path)
+        (staged / _CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
+        staged.chmod(entry.parent.stat().st_mode)
+        staged.rename(entry)
+
+    def prune(self) -> None:
+        """Drop the least recently used entries until the cache fits its limit."""
+        entries = []
+        for entry in (self.folder / "entries").glob("*/"):
+            with suppress(FileNotFoundError):  # another run pruned it first
+                size = sum(file.stat().st_size for file in files_under(entry))
+                entries.append((entry.stat().st_mtime_ns, size, entry))
+        for file in (self.folder / LOOSE).glob("[!.]*"):
+            with suppress(FileNotFoundError):
+                entries.append((file.stat().st_mtime_ns, file.stat().st_size, file))
+        total = sum(size for _, size, _ in entries)
+        for _, size, entry in sorted(entries):
+            if total > self.max_bytes and _remove_unless_locked(entry, entry.with_suffix(".lock")):
+                total -= size
+
+
+def _remove_unless_locked(folder: Path, lock: Path) -> bool:
+    try:
+        with FileLock(lock, blocking=False):
+            if folder.is_file():
+                folder.unlink()
+            shutil.rmtree(folder, ignore_errors=True)
+    except Timeout:
+        return False
+    with suppress(OSError):
+        lock.unlink()
+    return True

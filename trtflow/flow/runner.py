@@ -1,0 +1,90 @@
+"""Running wired stages in order."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trtflow.flow.context import Context
+from trtflow.flow.errors import Rejected, TrtflowError
+from trtflow.flow.hooks import StageRecord
+from trtflow.flow.stage import Skipped, Stage
+
+T = TypeVar("T")
+
+
+@dataclass
+class Outcome:
+    """The latest artifact of each kind, what each stage did, and the error that ended the run."""
+
+    artifacts: dict[type, Any]
+    records: list[StageRecord] = field(default_factory=list)
+    error: BaseException | None = None
+    failed_stage: str | None = None
+
+    def get(self, kind: type[T]) -> T | None:
+        return self.artifacts.get(kind)
+
+
+def run_stages(stages: Sequence[Stage], context: Context, given: Iterable[object]) -> Outcome:
+    outcome = Outcome({type(artifact): artifact for artifact in (context, *given)})
+    for stage in stages:
+        if outcome.error is not None:
+            outcome.records.append(StageRecord(stage.name, "skipped", 0, "an earlier stage failed"))
+            continue
+        for hook in context.hooks:
+            hook.stage_started(stage.name)
+        started = time.perf_counter()
+        context.cache_hits.clear()
+        try:
+            _run(stage, context, outcome.artifacts)
+            reused = context.cache_hits and all(context.cache_hits)
+            record = StageRecord(stage.name, "cached" if reused else "done", 0)
+        except Skipped as reason:
+            record = StageRecord(stage.name, "skipped", 0, str(reason))
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            record = StageRecord(stage.name, "failed", 0)
+            outcome.error, outcome.failed_stage = error, stage.name
+            if isinstance(error, Rejected) and error.evidence is not None:
+                outcome.artifacts[type(error.evidence)] = error.evidence
+        outcome.records.append(replace(record, seconds=round(time.perf_counter() - started, 4)))
+        for hook in context.hooks:
+            hook.stage_finished(outcome.records[-1])
+    return outcome
+
+
+def _run(stage: Stage, context: Context, artifacts: dict[type, Any]) -> None:
+    for need in stage.takes:
+        if need.kind not in artifacts and not need.optional:
+            raise Skipped(f"this run has no {need.kind.__name__}")
+    taken = [artifacts.get(need.kind) for need in stage.takes]
+    if stage.cache:
+        returned = _call_cached(stage, context, taken)
+    else:
+        returned = stage.function(*taken, **stage.settings)
+    for artifact in returned if type(returned) is tuple else [returned]:
+        if artifact is None:
+            continue
+        kind = next((kind for kind in stage.gives if isinstance(artifact, kind)), None)
+        if kind is None:
+            declared = ", ".join(kind.__name__ for kind in stage.gives) or "None"
+            raise TrtflowError(
+                f"returned {type(artifact).__name__}, but its return annotation says {declared}."
+            )
+        artifacts[kind] = artifact
+
+
+def _call_cached(stage: Stage, context: Context, taken: list[Any]) -> Any:
+    """A cached stage's `context.folder` is stored with what it returns."""
+
+    def make(folder: Path) -> tuple[Any, list[str], dict[str, float]]:
+        own = replace(context, folder=folder, warnings=[], metrics={})
+        arguments = [own if item is context else item for item in taken]
+        return stage.function(*arguments, **stage.settings), own.warnings, own.metrics
+
+    key = (stage.function, stage.settings, [item for item in taken if item is not context])
+    returned, warnings, metrics = context.cached(key, make)
+    context.warnings += warnings
+    context.metrics.update(metrics)
+    return returned

@@ -1,0 +1,64 @@
+"""A stage is a plain function; its signature says what it takes, gives and can be set to."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trtflow.flow import secrets
+from trtflow.flow.errors import TrtflowError
+from trtflow.flow.typed import check, locate
+
+RESERVED = ("_target_", "after", "before", "cache")
+
+
+class Skipped(Exception):
+    """Raised by a stage that has nothing to do, with the reason."""
+
+
+@dataclass(frozen=True)
+class Need:
+    kind: type
+    optional: bool
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    function: Callable[..., Any]
+    takes: tuple[Need, ...]
+    gives: tuple[type, ...]
+    settings: Mapping[str, Any]
+    cache: bool = False
+
+    @classmethod
+    def from_config(cls, name: str, config: Mapping[str, Any]) -> "Stage":
+        function = locate(str(config["_target_"]))
+        try:
+            hints = typing.get_type_hints(function)
+        except NameError as error:
+            raise TrtflowError(f"stages.{name}: cannot read an annotation: {error}") from None
+        takes = []
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+                kinds = _kinds(hints.get(parameter.name))
+                if len(kinds) != 1 or kinds[0].__module__ in ("builtins", "pathlib"):
+                    raise TrtflowError(
+                        f'stages.{name}: parameter "{parameter.name}" is not an artifact.\n'
+                        "  Annotate it with the artifact that it takes, such as Engine, or put it"
+                        " after `*` to make it a setting."
+                    )
+                takes.append(Need(kinds[0], type(None) in typing.get_args(hints[parameter.name])))
+        given = {key: secrets.reveal(value) for key, value in config.items() if key not in RESERVED}
+        settings = check(function, given, f"stages.{name}.")
+        gives = _kinds(hints.get("return"))
+        return cls(name, function, tuple(takes), gives, settings, config.get("cache") is True)
+
+
+def _kinds(annotation: Any) -> tuple[type, ...]:
+    """The classes in `A`, `A | None` or `tuple[A, B]`."""
+    if typing.get_origin(annotation) in (tuple, typing.Union, types.UnionType):
+        return tuple(kind for part in typing.get_args(annotation) for kind in _kinds(part))
+    return (annotation,) if isinstance(annotation, type) and annotation is not type(None) else ()

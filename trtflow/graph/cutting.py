@@ -1,0 +1,60 @@
+"""A graph with some nodes cut out, to learn what a parser makes of the rest."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from trtflow.graph import io
+from trtflow.graph.shapes import infer_types
+
+
+class Cuttable:
+    def __init__(self, path: Path) -> None:
+        model = io.read(path)
+        infer_types(model)
+        self._proto: onnx.ModelProto = ir.to_proto(model)
+
+    def operators(self) -> dict[str, str]:
+        """By node name, subgraphs included."""
+        graphs = io.proto_graphs(self._proto.graph)
+        return {node.name: node.op_type for graph in graphs for node in graph.node}
+
+    def without(self, names: Collection[str]) -> bytes:
+        """What the cut nodes gave becomes input. Where its rank is unknown, its users go too."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self._proto)
+        graph = model.graph
+        types = {info.name: info for info in (*graph.value_info, *graph.output)}
+        kept, lost, fed = [], set(), []
+        for node in graph.node:
+            inner = [
+                each
+                for attribute in node.attribute
+                if attribute.HasField("g")
+                for subgraph in io.proto_graphs(attribute.g)
+                for each in subgraph.node
+            ]
+            if not any(each.name in names or lost & {*each.input} for each in (node, *inner)):
+                kept.append(node)
+                continue
+            for name in filter(None, node.output):
+                if name in types and types[name].type.tensor_type.HasField("shape"):
+                    fed.append(types[name])
+                else:
+                    lost.add(name)
+        used = {name for node in kept for name in node.input}
+        made = [name for node in kept for name in node.output if name]
+        declared = {info.name for info in graph.output}
+        outputs = [name for name in made if name in declared or name not in used]
+        cut = onnx.helper.make_graph(
+            kept,
+            graph.name,
+            [*graph.input, *fed],
+            [types.get(name, onnx.ValueInfoProto(name=name)) for name in outputs],
+        )
+        for field in ("node", "input", "output", "value_info"):
+            graph.ClearField(field)  # type: ignore[arg-type]
+        graph.MergeFrom(cut)
+        return model.SerializeToString()

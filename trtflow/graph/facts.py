@@ -1,0 +1,71 @@
+"""What is known of an ONNX file. Plain values, so a cached run never has to import ONNX."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from trtflow.artifacts import Context, Tensor
+from trtflow.flow import files
+from trtflow.flow.digest import digest, installed
+from trtflow.flow.errors import TrtflowError
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The values that are valid for an input. Integers run from `low` to below `high`."""
+
+    kind: Literal["any", "mask", "positive", "unit", "integer", "length", "shape"] = "any"
+    low: int = 0
+    high: int = 2
+
+
+@dataclass(frozen=True)
+class Facts:
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    operators: dict[str, int]
+    weights: tuple[str, ...]
+    domains: dict[str, Domain]
+    precision: str
+
+
+def versions() -> dict[str, str | None]:
+    """The libraries that shape a graph or its reference outputs, for cache keys."""
+    names = ("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy", "ml-dtypes")
+    return {name: installed().get(name) for name in names}
+
+
+def facts_of(path: Path, context: Context) -> Facts:
+    def survey(_: Path) -> Facts:
+        from trtflow.graph.survey import survey
+
+        return survey(path)
+
+    key = ("facts", files.sha256(path))
+    return context.once(key, lambda: context.cached((key, versions()), survey))
+
+
+def content_hash(path: Path, context: Context) -> str:
+    """The hash of a graph with its external weights; without any, the file's own SHA-256."""
+    weights = [weights_file(path, name) for name in facts_of(path, context).weights]
+    return digest([path, *weights]) if weights else files.sha256(path)
+
+
+def weights_file(model: Path, name: str) -> Path:
+    path = model.parent / name
+    # A hub's cache links both the model and its weights into one other folder.
+    homes = (model.parent.resolve(), model.resolve().parent)
+    if not any(path.resolve().is_relative_to(home) for home in homes):
+        raise TrtflowError(f'{model} takes weights from "{name}", which is outside its folder.')
+    if not path.is_file():
+        raise TrtflowError(f'{model} keeps its weights in "{name}", which is not beside it.')
+    refuse_lfs_pointer(path)
+    return path
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if b"version https://git-lfs" in file.read(32):
+            raise TrtflowError(
+                f"{path} is a Git LFS pointer, not the file itself.\n  Fetch it:  git lfs pull"
+            )

@@ -1,0 +1,108 @@
+"""Loading and saving graphs. Weights stay on disk or in one copy, whatever the model's size."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx_ir.passes import common as passes
+
+from trtflow.flow.errors import TrtflowError
+from trtflow.graph.facts import refuse_lfs_pointer, weights_file
+
+_INLINE_LIMIT = 2**29  # protobuf stops at 2 GiB, and needs two more copies to write a file
+
+
+def read_proto(path: Path) -> onnx.ModelProto:
+    """The file as it is, without external weights; unnamed nodes get TensorRT's names for them."""
+    refuse_lfs_pointer(path)
+    try:
+        proto = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError:
+        proto = onnx.ModelProto()
+    if not (proto.graph.output and proto.opset_import):
+        raise TrtflowError(
+            f"{path} is not a whole ONNX model ({path.stat().st_size} bytes).\n"
+            "  It is empty, cut short or of another format: export or copy it again."
+        )
+    for graph in proto_graphs(proto.graph):
+        for node in graph.node:
+            node.name = node.name or f"node_of_{next(iter(node.output), node.op_type)}"
+    return proto
+
+
+def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from proto_graphs(attribute.g)
+
+
+def read(path: Path) -> ir.Model:
+    """The model with functions inlined and constants as initializers; external ones unread."""
+    model = ir.from_proto(read_proto(path))
+    model.ir_version = max(model.ir_version, 4)  # before 4, every weight must also be an input
+    passes.RemoveInitializersFromInputsPass()(model)
+    if model.functions:
+        passes.InlinePass()(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.TopologicalSortPass()(model)
+    passes.NameFixPass()(model)
+    return model
+
+
+def load(path: Path) -> ir.Model:
+    """`read`, with external weights mapped into memory."""
+    model = read(path)
+    mapped: dict[str, np.ndarray] = {}
+    for value in initializers(model):
+        tensor = value.const_value
+        if isinstance(tensor, ir.ExternalTensor):
+            # Not onnx-ir's own reader: that refuses hard links, which the cache is made of.
+            name, start = str(tensor.location), tensor.offset or 0
+            if name not in mapped:
+                mapped[name] = np.memmap(weights_file(path, name), np.uint8, "r")
+            raw = np.asarray(mapped[name][start : start + tensor.nbytes])
+            if raw.size < tensor.nbytes:
+                raise TrtflowError(f'"{name}" is cut short: it ends inside "{value.name}".')
+            if tensor.dtype.bitwidth < 8:
+                value.const_value = ir.PackedTensor(raw, tensor.dtype, shape=tensor.shape)
+            else:
+                array = raw.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
+                value.const_value = ir.Tensor(array, tensor.dtype, name=value.name)
+    return model
+
+
+def initializers(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.initializers.values()
+
+
+def save(model: ir.Model, path: Path, *, external: bool = False) -> Path:
+    """Write the model; a large one keeps its weights in `NAME.data` beside it."""
+    passes.NameFixPass()(model)
+    size = sum(value.const_value.nbytes for value in initializers(model) if value.const_value)
+    data = f"{path.name}.data" if external or size > _INLINE_LIMIT else None
+    ir.save(model, path, external_data=data, size_threshold_bytes=4096)
+    return path
+
+
+def skeleton(model: ir.Model) -> onnx.ModelProto:
+    """The model without the bytes of its large weights, which shape inference does not need."""
+    held = {}
+    for value in initializers(model):
+        tensor = value.const_value
+        if tensor is not None and math.prod(tensor.shape.numpy()) > 1024:
+            held[value] = tensor
+            value.const_value = ir.ExternalTensor(
+                "unread", 0, 0, tensor.dtype, shape=ir.Shape(tensor.shape), name=value.name or ""
+            )
+    try:
+        return ir.to_proto(model)
+    finally:
+        for value, tensor in held.items():
+            value.const_value = tensor

@@ -1,0 +1,60 @@
+"""Small questions about nodes and values that several passes ask."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+# Operators that move or select values without computing new ones, by the inputs that they move.
+_MOVES_FIRST = (
+    "Identity Reshape Transpose Squeeze Unsqueeze Flatten Expand Tile Slice Split Gather "
+    "GatherElements GatherND DepthToSpace SpaceToDepth Trilu Dropout Compress Pad"
+)
+MOVED_INPUTS = dict.fromkeys(_MOVES_FIRST.split(), slice(0, 1)) | {
+    "Concat": slice(None),
+    "Where": slice(1, 3),
+    "ScatterND": slice(0, 3, 2),
+}
+SHAPE_ONLY = ("Shape", "Size")
+
+
+def moves(node: ir.Node, index: int) -> bool:
+    """Whether the values of input `index` come out of the node unchanged."""
+    return index in range(len(node.inputs))[MOVED_INPUTS.get(node.op_type, slice(0))]
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    tensor = value.const_value if value is not None else None
+    if tensor is None or isinstance(tensor, ir.ExternalTensor):
+        return None
+    return tensor.numpy()
+
+
+def floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
+    return [value for value in values if value is not None and is_float(value)]
+
+
+def is_float(value: ir.Value) -> bool:
+    return value.dtype == ir.DataType.FLOAT and isinstance(value.type, ir.TensorType)
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+
+
+def walk(graph: ir.Graph, *, into: tuple[str, ...] = ("If",)) -> Iterator[ir.Node]:
+    """Nodes in order, with those inside the given operators ahead of their owner."""
+    for node in list(graph):
+        if node.op_type in into:
+            for subgraph in subgraphs(node):
+                yield from walk(subgraph, into=into)
+        yield node
+
+
+def cast(value: ir.Value, dtype: ir.DataType, name: str) -> ir.Node:
+    node = ir.node("Cast", [value], {"to": int(dtype)}, name=f"{name}/Cast")
+    output = node.outputs[0]
+    output.name, output.dtype, output.shape = name, dtype, value.shape
+    return node

@@ -1,0 +1,63 @@
+"""Making a CPU round and overflow as a GPU does.
+
+ONNX Runtime's CPU provider runs a chain of fp16 nodes in fp32 from end to end, which hides
+overflow. Here each such node computes in fp32 and its result is cast down and up again.
+"""
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtflow.graph import io
+from trtflow.graph.nodes import SHAPE_ONLY, cast
+from trtflow.graph.session import Session
+from trtflow.graph.shapes import infer_types
+
+_LOW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_AS_THEY_ARE = (
+    "Cast",
+    "CastLike",
+    "Constant",
+    "ConstantOfShape",
+    "If",
+    "Loop",
+    "Scan",
+    *SHAPE_ONLY,
+)
+
+
+def rounding_session(path: Path, scratch: Path) -> Session:
+    return Session(write_rounding(path, scratch / "rounding.onnx"), optimize=False)
+
+
+def write_rounding(path: Path, target: Path) -> Path:
+    model = io.load(path)
+    infer_types(model)
+    for node in list(model.graph.all_nodes()):
+        tensors = all(
+            isinstance(value.type, ir.TensorType)
+            for value in (*node.inputs, *node.outputs)
+            if value is not None and value.name
+        )
+        if tensors and node.op_type not in _AS_THEY_ARE and "dtype" not in node.attributes:
+            _widen(node)
+    return io.save(model, target, external=True)
+
+
+def _widen(node: ir.Node) -> None:
+    graph = node.graph
+    assert graph is not None
+    for index, value in enumerate(node.inputs):
+        if value is not None and value.dtype in _LOW:
+            up = cast(value, ir.DataType.FLOAT, f"{node.name}/in{index}")
+            graph.insert_before(node, up)
+            node.replace_input_with(index, up.outputs[0])
+    for value in node.outputs:
+        if value.dtype is not None and value.dtype in _LOW:
+            down = cast(value, value.dtype, f"{value.name}/wide")
+            graph.insert_after(node, down)
+            rounded = down.outputs[0]
+            value.replace_all_uses_with(rounded, replace_graph_outputs=True)
+            down.replace_input_with(0, value)
+            value.name, rounded.name = rounded.name, value.name
+            value.type = ir.TensorType(ir.DataType.FLOAT)

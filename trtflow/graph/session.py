@@ -1,0 +1,46 @@
+"""Running a graph on ONNX Runtime's CPU provider."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from trtflow.flow.errors import TrtflowError
+
+THREADS_VARIABLE = "TRTFLOW_CPU_THREADS"
+
+
+class CannotRun(TrtflowError):
+    """ONNX Runtime refuses the graph, or these inputs."""
+
+
+class Session:
+    def __init__(self, model: Path | bytes, *, optimize: bool = True, timed: bool = False) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = int(os.environ.get(THREADS_VARIABLE, 0))
+        if not timed:
+            # A check runs once a shape: holding memory or spinning only slows what runs beside it.
+            options.enable_cpu_mem_arena = False
+            options.enable_mem_pattern = False
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if not optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the order of the file
+        try:
+            self.session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+        except Exception as error:
+            raise CannotRun(f"ONNX Runtime can't load the model: {_brief(error)}") from None
+        self._outputs = [output.name for output in self.session.get_outputs()]
+
+    def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        try:
+            return dict(zip(self._outputs, self.session.run(None, dict(inputs)), strict=True))
+        except Exception as error:
+            raise CannotRun(f"ONNX Runtime can't run the model: {_brief(error)}") from None
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:600]

@@ -1,0 +1,127 @@
+"""Reading a model's inputs, outputs and operators, and which values its inputs may take."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtflow.artifacts import Tensor
+from trtflow.flow.errors import TrtflowError
+from trtflow.graph import io
+from trtflow.graph.facts import Domain, Facts
+from trtflow.graph.nodes import constant, moves
+from trtflow.graph.shapes import infer_types
+
+# Inputs whose values set the shape of an operator's output.
+_SIZES = {("Reshape", 1), ("Resize", 3), ("Expand", 1), ("Tile", 1), ("ConstantOfShape", 0)}
+_SIZES |= {
+    ("TopK", 1),
+    ("Pad", 1),
+    *(("Slice", i) for i in (1, 2)),
+    *(("Range", i) for i in (0, 1)),
+}
+
+
+def survey(path: Path) -> Facts:
+    model = io.read(path)
+    infer_types(model)
+    graph = model.graph
+    tensors = [value.const_value for value in io.initializers(model)]
+    weights = {str(t.location) for t in tensors if isinstance(t, ir.ExternalTensor)}
+    operators = Counter(node.op_type for node in graph.all_nodes())
+    for value in graph.inputs:
+        if isinstance(value.type, ir.TensorType) and value.shape is None:
+            raise TrtflowError(f'input "{value.name}" has no shape. Export it with its rank.')
+    return Facts(
+        inputs=tuple(_tensor(index, value) for index, value in enumerate(graph.inputs)),
+        outputs=tuple(_tensor(index, value) for index, value in enumerate(graph.outputs)),
+        operators=dict(operators.most_common()),
+        weights=tuple(sorted(weights)),
+        domains={str(value.name): _domain(value) for value in graph.inputs},
+        precision=_precision(model),
+    )
+
+
+def _tensor(index: int, value: ir.Value) -> Tensor:
+    if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
+        raise TrtflowError(
+            f'"{value.name}" is of type {value.type}; inputs and outputs must be numeric tensors.'
+        )
+    dims = list(value.shape or ())
+    shape = tuple(dim if isinstance(dim, int) and dim >= 0 else -1 for dim in dims)
+    names = [None if isinstance(dim, int) else dim.value for dim in dims]
+    # Exporters write these for a dimension that has no name; they don't mean that two are equal.
+    names = [None if name in ("?", "-1", "None", "") else name for name in names]
+    return Tensor(index, str(value.name), value.type.dtype.numpy().name, shape, tuple(names))
+
+
+def _precision(model: ir.Model) -> str:
+    """The lowest precision that the model computes in as it arrives."""
+    nodes = list(model.graph.all_nodes())
+    quantized = {
+        node.inputs[0].dtype
+        for node in nodes
+        if node.op_type == "DequantizeLinear" and node.inputs[0] is not None
+    }
+    if quantized:
+        return "fp8" if ir.DataType.FLOAT8E4M3FN in quantized else "int8"
+    computed = {value.dtype for node in nodes if node.op_type != "Cast" for value in node.outputs}
+    if ir.DataType.FLOAT16 in computed:
+        return "fp16"
+    return "bf16" if ir.DataType.BFLOAT16 in computed else "fp32"
+
+
+def _domain(source: ir.Value) -> Domain:
+    """Follow an input to the operators that limit its values."""
+    assert source.dtype is not None
+    name, rank = str(source.name).lower(), len(source.shape or ())
+    if rank and "mask" in name and (rank <= 2 or not source.dtype.is_floating_point()):
+        return Domain("mask")
+    low, highs, uses = 0, [], set()
+    waiting, seen = [(source, 0)], {source}
+    while waiting:
+        value, offset = waiting.pop()
+        for node, index in value.uses():
+            uses.add((node.op_type, index))
+            if (size := _indexed_size(node, index)) is not None:
+                low = max(low, -offset)
+                highs.append(size - offset)
+            added = constant(node.inputs[1 - index]) if node.op_type == "Add" else None
+            shifts = added is not None and added.size == 1 and added.dtype.kind == "i"
+            if (moves(node, index) or node.op_type == "Cast" or shifts) and node.outputs[
+                0
+            ] not in seen:
+                seen.update(node.outputs)
+                step = added.item() if added is not None else 0
+                waiting += [(output, offset + step) for output in node.outputs]
+    if source.dtype.is_floating_point() and not highs:
+        if uses & {("Acos", 0), ("Asin", 0), ("Atanh", 0)}:
+            return Domain("unit")
+        positive = {("Log", 0), ("Sqrt", 0), ("Div", 1), ("Reciprocal", 0)}
+        return Domain("positive" if uses & positive else "any")
+    if rank <= 1 and uses & _SIZES and source.shape is not None and source.shape.is_static():
+        return Domain("shape")
+    if highs:
+        return Domain("integer", low, max(min(highs), low + 1))
+    if re.search(r"len(s|gths?)?$", name) or uses & {("LSTM", 4), ("GRU", 4), ("RNN", 4)}:
+        return Domain("length")
+    if uses & {("Div", 1), ("Mod", 1)}:
+        return Domain("integer", 1, 8)
+    pixels = {ir.DataType.UINT8: (0, 256), ir.DataType.INT8: (-128, 128)}
+    return Domain("integer", *pixels.get(source.dtype, (0, 2)))
+
+
+def _indexed_size(node: ir.Node, index: int) -> int | None:
+    """How many entries there are to choose from, if input `index` is a choice among them."""
+    if node.op_type == "OneHot" and index == 0 and (depth := constant(node.inputs[1])) is not None:
+        return int(depth.item())
+    if index != 1 or not node.op_type.startswith(("Gather", "Scatter")):
+        return None
+    shape = node.inputs[0].shape if node.inputs[0] is not None else None
+    if shape is None:
+        return 1
+    axes = (
+        list(shape) if node.op_type.endswith("ND") else [shape[node.attributes.get_int("axis", 0)]]
+    )
+    return min(size if isinstance(size, int) else 1 for size in axes)

@@ -1,0 +1,1 @@
+"""Sample inputs, error metrics and timing statistics."""

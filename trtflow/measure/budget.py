@@ -1,0 +1,47 @@
+"""What an engine is held to, and whether it holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from trtflow.artifacts import Validation
+from trtflow.flow.typed import locate
+
+TOLERANCES = {"fp32": 0.005, "fp16": 0.01, "bf16": 0.05}
+_BUILT_IN = ("top1", "cosine")
+
+
+def metric_function(name: str) -> Callable[..., Any]:
+    return locate(f"trtflow.measure.metrics.{name}" if name in _BUILT_IN else name)
+
+
+@dataclass(frozen=True)
+class Budget:
+    tolerance: float
+    metric: str | None = None
+    metric_min: float | None = None
+    metric_max: float | None = None
+
+    @property
+    def function(self) -> Callable[..., Any] | None:
+        return metric_function(self.metric) if self.metric else None
+
+    def breaches(self, validation: Validation) -> list[str]:
+        found = [
+            f'output "{output.name}" has '
+            + (output.problem or f"an error of {output.error:.3g}, over {self.tolerance:g}")
+            + (
+                " in its small values"
+                if output.error > output.relative_l2 and not output.problem
+                else ""
+            )
+            + f", on {output.worst_sample}"
+            for output in validation.outputs
+            if output.problem or output.error > self.tolerance
+        ]
+        value = validation.metric_value
+        if value is not None and self.metric_min is not None and not value >= self.metric_min:
+            found.append(f"{self.metric} is {value:.6g}, under {self.metric_min:g}")
+        if value is not None and self.metric_max is not None and not value <= self.metric_max:
+            found.append(f"{self.metric} is {value:.6g}, over {self.metric_max:g}")
+        return found

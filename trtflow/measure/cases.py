@@ -1,0 +1,240 @@
+"""The calls that check an engine: real samples at their own shapes, then the corners."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from trtflow.artifacts import Corner, Model, Profile, Profiles, Shape, Tensor, spell
+from trtflow.flow.errors import TrtflowError
+from trtflow.graph.facts import Domain
+from trtflow.measure import synthetic
+from trtflow.measure.data import Arrays, Data, Record, as_input
+
+_BATCH_NAME = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
+_OTHER_NAME = re.compile(r"seq|len|time|frame|token|step|node|edge|point|^t$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call. `rows` names the samples along the batch axis, or the call as a whole."""
+
+    profile: int
+    shapes: dict[str, Shape]
+    inputs: Arrays
+    rows: tuple[str, ...]
+    expected: Arrays = field(default_factory=dict)
+    generated: bool = False
+
+
+def batch_axes(inputs: Sequence[Tensor]) -> dict[str, int]:
+    """Where samples are stacked, in the inputs that have such an axis.
+
+    That is a dimension named like a batch; else the first, unless it is named like a sequence.
+    """
+    data = [tensor for tensor in inputs if tensor.shape and not tensor.is_shape_tensor]
+    named = {
+        tensor.name: axis
+        for tensor in data
+        for axis, dim in reversed(list(enumerate(tensor.dims)))
+        if dim and _BATCH_NAME.search(dim)
+    }
+    lead = max(data, key=lambda tensor: len(tensor.shape), default=None)
+    if named or lead is None or _OTHER_NAME.search(lead.dims[0] or ""):
+        return named
+    if len(lead.shape) == 1 and lead.shape[0] >= 0:
+        return {}
+    first = (lead.shape[0], lead.dims[0])
+    return {tensor.name: 0 for tensor in data if (tensor.shape[0], tensor.dims[0]) == first}
+
+
+def batch_size(inputs: Sequence[Tensor], shapes: Mapping[str, Shape]) -> int:
+    return next((shapes[name][axis] for name, axis in batch_axes(inputs).items()), 1)
+
+
+def typed_inputs(model: Model, built: Sequence[Tensor]) -> list[Tensor]:
+    """The model's inputs in their own types, with the backend's word on which are shape tensors."""
+    shape_tensors = {tensor.name for tensor in built if tensor.is_shape_tensor}
+    return [replace(t, is_shape_tensor=t.name in shape_tensors) for t in model.inputs]
+
+
+class Cases:
+    def __init__(
+        self,
+        model: Model,
+        built: Sequence[Tensor],
+        domains: Mapping[str, Domain],
+        profiles: Profiles,
+        data: Data | None,
+        seed: int,
+    ) -> None:
+        self.model, self.domains, self.profiles, self.data, self.seed = (
+            model,
+            domains,
+            profiles,
+            data,
+            seed,
+        )
+        self.inputs = typed_inputs(model, built)
+        self.axes = batch_axes(self.inputs)
+
+    def __iter__(self) -> Iterator[Case]:
+        reached = set()
+        for case in self.real():
+            reached.add((case.profile, *case.shapes.values()))
+            yield case
+        has_flags = any(t.dtype == "bool" and np.prod(t.shape) == 1 for t in self.inputs)
+        for corner in self.profiles.corners():
+            if (corner.profile, *(corner.shapes[t.name] for t in self.inputs)) not in reached:
+                for draw in range(2 if has_flags else 1):
+                    yield self.generated(corner, draw)
+
+    def generated(self, corner: Corner, draw: int = 0) -> Case:
+        seed = (self.seed, synthetic.VALIDATION)
+        inputs = synthetic.generate(self.inputs, self.domains, corner.shapes, seed, draw=draw)
+        count = batch_size(self.inputs, corner.shapes)
+        rows = tuple(f"generated row {row} at {corner}" for row in range(count))
+        return Case(corner.profile, self.shapes_of(inputs), inputs, rows, generated=True)
+
+    def at(self, corner: Corner) -> Case:
+        """Real samples with these shapes if the first few have them, else generated ones."""
+        for _, case in zip(range(8), self.real(), strict=False):
+            if case.shapes == corner.shapes:
+                return case
+        return self.generated(corner)
+
+    def shapes_of(self, arrays: Arrays) -> dict[str, Shape]:
+        return {
+            t.name: tuple(map(int, arrays[t.name].flat))
+            if t.is_shape_tensor
+            else arrays[t.name].shape
+            for t in self.inputs
+        }
+
+    def records(self) -> Iterator[Record]:
+        """The user's files, with arrays of the inputs' own rank."""
+        for record in self.data.records(self.model) if self.data else ():
+            yield from self._ranked(record)
+
+    def _ranked(self, record: Record) -> Iterator[Record]:
+        extra = {t.name: record.inputs[t.name].ndim - len(t.shape) for t in self.inputs}
+        arrays = record.inputs | record.expected
+        if (
+            set(extra.values()) == {1}
+            and len({len(a) if a.ndim else 0 for a in arrays.values()}) == 1
+        ):
+            for row in range(len(next(iter(arrays.values())))):  # whole calls, stacked
+                inputs, expected = (
+                    {name: np.asarray(array[row]) for name, array in part.items()}
+                    for part in (record.inputs, record.expected)
+                )
+                yield Record(f"{record.label}[{row}]", inputs, expected)
+            return
+        inputs, expected = dict(record.inputs), dict(record.expected)
+        for tensor in self.inputs:
+            if (
+                extra[tensor.name] == -1 and tensor.name in self.axes
+            ):  # one sample, with no batch axis
+                inputs[tensor.name] = np.expand_dims(inputs[tensor.name], self.axes[tensor.name])
+            elif extra[tensor.name]:
+                raise TrtflowError(
+                    f'data: "{tensor.name}" in {record.label} has the shape '
+                    f"{list(inputs[tensor.name].shape)}, but the model takes {tensor.spelled}."
+                )
+        for tensor in self.model.outputs if -1 in extra.values() else ():
+            if tensor.name in expected and expected[tensor.name].ndim == len(tensor.shape) - 1:
+                expected[tensor.name] = expected[tensor.name][None]
+        yield Record(record.label, inputs, expected)
+
+    def real(self) -> Iterator[Case]:
+        """Every sample in every profile that can hold it."""
+        turns = [0] * len(self.profiles)
+        for record in self.records():
+            counts = {record.inputs[name].shape[axis] for name, axis in self.axes.items()}
+            if len(counts) > 1 and self._holds_whole(record) is None:
+                raise TrtflowError(
+                    f"data: the arrays of {record.label} have {sorted(counts)} rows."
+                )
+            placed = False
+            for index, profile in enumerate(self.profiles):
+                for case in self._regrouped(record, index, profile, turns):
+                    placed = True
+                    yield case
+            if not placed:
+                shapes = ", ".join(
+                    f"{n} {spell(s)}" for n, s in self.shapes_of(record.inputs).items()
+                )
+                ranges = "".join(f"\n  profile {i}: {p}" for i, p in enumerate(self.profiles))
+                raise TrtflowError(f"data: no profile holds {record.label}: {shapes}{ranges}")
+
+    def _holds_whole(self, record: Record) -> int | None:
+        shapes = self.shapes_of(record.inputs)
+        return next((i for i, profile in enumerate(self.profiles) if profile.holds(shapes)), None)
+
+    def _regrouped(
+        self, record: Record, index: int, profile: Profile, turns: list[int]
+    ) -> Iterator[Case]:
+        shapes = self.shapes_of(record.inputs)
+        counts = {shapes[name][axis] for name, axis in self.axes.items()}
+        count = counts.pop() if len(counts) == 1 else 0
+        out_axes = {
+            name: self._output_axis(name, array, count) for name, array in record.expected.items()
+        }
+        if not count or None in out_axes.values():
+            if profile.holds(shapes):
+                yield self._case(record, index, None, {})
+            return
+        name, axis = next(iter(self.axes.items()))
+        low, opt, high = (max(getattr(profile[name], c)[axis], 1) for c in ("min", "opt", "max"))
+        if not profile.holds(shapes | {n: _with(shapes[n], a, opt) for n, a in self.axes.items()}):
+            return
+        start = 0
+        while start < count:
+            # The first calls take the sizes of the corners; too few rows are repeated to fill one.
+            corners = list(dict.fromkeys((opt, low, high)))
+            is_corner = turns[index] < len(corners)
+            size = corners[turns[index]] if is_corner else min(max(count - start, low), high)
+            turns[index] += 1
+            yield self._case(record, index, np.arange(start, start + size) % count, out_axes)
+            start += size
+
+    def _output_axis(self, name: str, array: np.ndarray, count: int) -> int | None:
+        output = next(tensor for tensor in self.model.outputs if tensor.name == name)
+        return output_axis(self.inputs, output, array.shape, count)
+
+    def _case(
+        self,
+        record: Record,
+        profile: int,
+        rows: np.ndarray | None,
+        out_axes: Mapping[str, int | None],
+    ) -> Case:
+        def pick(array: np.ndarray, axis: int | None) -> np.ndarray:
+            if rows is None or axis is None:
+                return np.asarray(array)
+            return np.asarray(array[(slice(None),) * axis + (rows,)])
+
+        inputs = {
+            t.name: as_input(t, pick(record.inputs[t.name], self.axes.get(t.name)), record.label)
+            for t in self.inputs
+        }
+        expected = {
+            name: pick(array, out_axes.get(name)) for name, array in record.expected.items()
+        }
+        labels = (
+            [record.label] if rows is None else [f"row {row} of {record.label}" for row in rows]
+        )
+        return Case(profile, self.shapes_of(inputs), inputs, tuple(labels), expected)
+
+
+def output_axis(inputs: Sequence[Tensor], output: Tensor, shape: Shape, count: int) -> int | None:
+    """The batch axis of an output, if it has one with `count` rows."""
+    axes = batch_axes(inputs)
+    names = {tensor.dims[axes[tensor.name]] for tensor in inputs if tensor.name in axes} - {None}
+    axis = next((axis for axis, dim in enumerate(output.dims) if dim in names), 0)
+    return axis if axes and axis < len(shape) and shape[axis] == count else None
+
+
+def _with(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])

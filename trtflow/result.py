@@ -1,0 +1,119 @@
+"""What a run leaves in result.json."""
+
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trtflow.artifacts import (
+    Benchmark,
+    Conversion,
+    Description,
+    Model,
+    Origin,
+    Profile,
+    Status,
+    Tensor,
+    Validation,
+)
+from trtflow.flow.errors import TrtflowError
+from trtflow.flow.hooks import StageRecord
+from trtflow.manifest import FORMAT, from_json, read_record, to_json, write_record
+
+FILE = "result.json"
+
+
+@dataclass(frozen=True)
+class Failure:
+    stage: str
+    message: str
+    interrupted: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.stage}: {self.message}"
+
+
+@dataclass(frozen=True)
+class EngineFile:
+    path: Path
+    sha256: str
+    bytes: int
+    library: str
+    precision: str
+
+
+@dataclass(frozen=True)
+class NetworkRecord:
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    operators: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Tracked:
+    """`model_uri` is the engine as an MLflow model; `source_uri` is the ONNX model."""
+
+    run_id: str
+    tracking_uri: str
+    model_uri: str | None = None
+    source_uri: str | None = None
+    data_uri: str | None = None
+    registered: str | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run. What did not happen is None."""
+
+    folder: Path
+    status: Status
+    error: Failure | None = None
+    stages: tuple[StageRecord, ...] = ()
+    engine: EngineFile | None = None
+    validation: Validation | None = None
+    benchmark: Benchmark | None = None
+    mlflow: Tracked | None = None
+    model: Model | None = None
+    data: Origin | None = None
+    network: NetworkRecord | None = None
+    profiles: tuple[Profile, ...] | None = None
+    conversion: Conversion | None = None
+    description: Description | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    started: float = 0
+    seconds: float = 0
+    overrides: tuple[str, ...] = ()
+    config: dict[str, Any] = field(default_factory=dict, repr=False)
+    environment: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def command(self) -> str:
+        return shlex.join(["python", "-m", "trtflow", *self.overrides])
+
+    def write(self, folder: Path | None = None) -> None:
+        record = {"format": FORMAT} | to_json(self)
+        del record["folder"]
+        if self.engine and self.engine.path.is_relative_to(self.folder):
+            record["engine"]["path"] = self.engine.path.relative_to(self.folder).as_posix()
+        write_record((folder or self.folder) / FILE, record)
+
+    @classmethod
+    def read(cls, folder: Path | str) -> "Result":
+        """The result in a run's folder, wherever that has been moved."""
+        folder = Path(folder).absolute()
+        record = read_record(folder / FILE) | {"folder": folder}
+        if record.get("engine"):
+            record["engine"]["path"] = folder / record["engine"]["path"]
+        return from_json(cls, record, folder / FILE)
+
+
+class RunFailed(TrtflowError):
+    """A run that failed; `result` holds everything that it did."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return str(self.result.error)

@@ -1,0 +1,1 @@
+"""Calling an engine: buffers, streams and CUDA graphs."""

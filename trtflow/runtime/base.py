@@ -1,0 +1,179 @@
+"""What every loaded engine does, whatever runs it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_e4m3fn)
+import numpy as np
+
+from trtflow.artifacts import Library, Manifest, Profile, Shape, Tensor, spell
+from trtflow.backends.tensorrt.engine import Binding
+from trtflow.flow.errors import InputError, TrtflowError, listed, unknown
+from trtflow.runtime.dlpack import GpuArray, as_array
+
+Shapes = tuple[Shape, ...]
+"""Each input's shape, in the engine's order; for a shape tensor, its values."""
+Outputs = dict[str, Any]
+
+
+def bindings_of(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Binding, ...]:
+    return tuple(
+        Binding(
+            index,
+            each.name,
+            each.dtype,
+            each.shape,
+            each.dims,
+            each.is_shape_tensor,
+            "input" if index < len(inputs) else "output",
+            np.dtype(each.dtype).itemsize,
+        )
+        for index, each in enumerate((*inputs, *outputs))
+    )
+
+
+class LoadedEngine(ABC):
+    """An engine that can be called, from several threads at once. `trtflow.load` makes one."""
+
+    def __init__(
+        self,
+        name: str,
+        library: Library,
+        tensors: Sequence[Binding],
+        profiles: Sequence[Profile],
+        manifest: Manifest | None,
+    ) -> None:
+        self.name, self.library, self.manifest = name, library, manifest
+        self.tensors, self.profiles = tuple(tensors), tuple(profiles)
+        self.inputs = tuple(each for each in tensors if each.mode == "input")
+        self.outputs = tuple(each for each in tensors if each.mode == "output")
+        self.closed = False
+        self._wanted = [(t.name, np.dtype(t.dtype), t.is_shape_tensor, t) for t in self.inputs]
+
+    @abstractmethod
+    def __call__(self, inputs: Any, *, profile: int | None = None, stream: Any = None) -> Outputs:
+        """Outputs by name, for inputs by name; an engine with one input takes it bare too."""
+
+    @abstractmethod
+    def serialize(self) -> bytes: ...
+
+    def map(self, batches: Iterable[Any], *, profile: int | None = None) -> Iterator[Outputs]:
+        """The outputs of each batch, in order."""
+        return (self(batch, profile=profile) for batch in batches)
+
+    def warm(self, inputs: Any, *, profile: int | None = None, callers: int = 1) -> None:
+        """Make calls at these shapes as fast as they get, now rather than once they recur.
+
+        `callers` is how many threads will use them at once; `map` counts as three.
+        """
+        self(inputs, profile=profile)
+
+    def close(self) -> None:
+        self.closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{each.name}: {each.dtype}{each.spelled}" for each in tensors)
+            for tensors in (self.inputs, self.outputs)
+        )
+        return f"<engine {self.name!r} ({inputs}) -> ({outputs}), {self.library}>"
+
+    def _checked(self, inputs: Any) -> tuple[list[Any], Shapes, GpuArray | None]:
+        """The arrays in the engine's order and types, their shapes, and one that is on a GPU."""
+        if self.closed:
+            raise TrtflowError("this engine is closed.")
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            if len(self.inputs) != 1:
+                raise InputError(
+                    f"pass a dict of the inputs {listed(t.name for t in self.inputs)}."
+                )
+            inputs = {self.inputs[0].name: inputs}
+        if len(inputs) != len(self._wanted):
+            raise self._wrong_names(inputs)
+        arrays, shapes, on_gpu = [], [], None
+        for name, dtype, is_shape_tensor, tensor in self._wanted:
+            array = inputs.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype:
+                if array is None:
+                    raise self._wrong_names(inputs)
+                array = _converted(tensor, array)
+                on_gpu = array if isinstance(array, GpuArray) else on_gpu
+            arrays.append(array)
+            shapes.append(_values(tensor, array) if is_shape_tensor else array.shape)
+        return arrays, tuple(shapes), on_gpu
+
+    def _wrong_names(self, inputs: Mapping[str, Any]) -> InputError:
+        names = [each.name for each in self.inputs]
+        for name in inputs:
+            if name not in names:
+                return InputError(unknown("input", str(name), names))
+        return InputError(f"missing input: {listed(n for n in names if inputs.get(n) is None)}")
+
+    def profile_for(self, shapes: Shapes, asked: int | None = None) -> int:
+        """The tightest profile that holds these shapes."""
+        if asked is not None and not 0 <= asked < len(self.profiles):
+            raise InputError(f"there is no profile {asked}; this engine has {len(self.profiles)}.")
+        named = {each.name: shape for each, shape in zip(self.inputs, shapes, strict=True)}
+        allowed = range(len(self.profiles)) if asked is None else [asked]
+        fitting = [index for index in allowed if self.profiles[index].holds(named)]
+        if not fitting:
+            given = ", ".join(f"{name} {spell(shape)}" for name, shape in named.items())
+            ranges = "".join(f"\n  profile {i}: {self.profiles[i]}" for i in allowed)
+            raise InputError(f"{given} is outside the engine's range.{ranges}")
+        sizes: dict[str, tuple[int, str]] = {}
+        for each in self.inputs:
+            for dim, size in zip(each.dims, named[each.name], strict=False):
+                if dim and (first := sizes.setdefault(dim, (size, each.name)))[0] != size:
+                    raise InputError(
+                        f'"{dim}" is {first[0]} in "{first[1]}" but {size} in "{each.name}".'
+                    )
+        return min(fitting, key=lambda index: _looseness(self.profiles[index], named))
+
+
+def _looseness(profile: Profile, shapes: Mapping[str, Shape]) -> tuple[int, int]:
+    """How many shapes a profile holds, and how far these are from its opt."""
+    axes = [
+        axis
+        for each in profile.ranges
+        for axis in zip(each.min, each.opt, each.max, shapes[each.name], strict=True)
+    ]
+    count = math.prod(high - low + 1 for low, _, high, _ in axes)
+    return count, sum(abs(opt - size) for _, opt, _, size in axes)
+
+
+def _converted(tensor: Tensor, value: Any) -> np.ndarray | GpuArray:
+    """In the engine's type, if every value of the given type fits it exactly."""
+    array, wanted = as_array(tensor.name, value), np.dtype(tensor.dtype)
+    if array.dtype == (tensor.dtype if isinstance(array, GpuArray) else wanted):
+        return array
+    given = np.dtype(array.dtype)
+    # NumPy calls int64 to float64 safe, though it is not exact.
+    exact = np.can_cast(given, wanted) and (given.kind == wanted.kind or given.itemsize < 8)
+    if isinstance(value, int | list | tuple) and given.kind == "i" and wanted.kind in "iu":
+        exact = np.array_equal(np.asarray(value).astype(wanted), value)
+    if not exact:
+        raise InputError(
+            f'"{tensor.name}" is {given}, but the engine takes {wanted}, and a cast could change'
+            f' values. If that is fine, cast it yourself:  .astype("{wanted}")'
+        )
+    if isinstance(array, GpuArray):
+        return GpuArray(array.array, array.framework, tensor.dtype)
+    return array.astype(wanted)
+
+
+def _values(tensor: Tensor, array: np.ndarray | GpuArray) -> Shape:
+    if isinstance(array, GpuArray):
+        raise InputError(f'"{tensor.name}" is a shape tensor, so it must be on the host.')
+    if array.shape != tensor.shape:
+        raise InputError(
+            f'"{tensor.name}" must have the shape {tensor.spelled}, not {array.shape}.'
+        )
+    return tuple(array.ravel().tolist())

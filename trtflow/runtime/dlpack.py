@@ -1,0 +1,114 @@
+"""GPU arrays of PyTorch and CuPy: read through DLPack, and made by their own allocators."""
+
+import ctypes
+import functools
+import sys
+from typing import Any, Protocol
+
+import numpy as np
+
+from trtflow.artifacts import Shape
+from trtflow.flow.errors import InputError
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_SPECIAL = {6: "bool", 10: "float8_e4m3fn"}
+
+
+class Framework(Protocol):
+    def on_gpu(self, array: Any) -> bool: ...
+
+    def dense(self, array: Any, dtype: str | None = None) -> Any:
+        """The array itself where it is C-contiguous and of that type; else a copy that is."""
+
+    def empty(self, shape: Shape, dtype: str, device: int) -> tuple[Any, int]: ...
+
+    def current_stream(self, device: int) -> int: ...
+
+
+class _Torch:
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+
+    def on_gpu(self, array: Any) -> bool:
+        return bool(array.is_cuda)
+
+    def dense(self, array: Any, dtype: str | None = None) -> Any:
+        array = array.detach() if array.requires_grad else array
+        return (array.to(getattr(self._torch, dtype)) if dtype else array).contiguous()
+
+    def empty(self, shape: Shape, dtype: str, device: int) -> tuple[Any, int]:
+        array = self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=device)
+        return array, array.data_ptr()
+
+    def current_stream(self, device: int) -> int:
+        return int(self._torch.cuda.current_stream(device).cuda_stream)
+
+
+class _CuPy:
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def on_gpu(self, array: Any) -> bool:
+        return True
+
+    def dense(self, array: Any, dtype: str | None = None) -> Any:
+        return array.astype(dtype or array.dtype, order="C", copy=False)
+
+    def empty(self, shape: Shape, dtype: str, device: int) -> tuple[Any, int]:
+        array = self._cupy.empty(shape, dtype)
+        return array, array.data.ptr
+
+    def current_stream(self, device: int) -> int:
+        return int(self._cupy.cuda.get_current_stream(device).ptr)
+
+
+@functools.cache
+def framework_of(kind: type) -> Framework | None:
+    homes = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    return _Torch() if "torch" in homes else _CuPy() if "cupy" in homes else None
+
+
+class GpuArray:
+    """A dense array on a GPU, kept alive for as long as this is."""
+
+    __slots__ = ("address", "array", "device", "dtype", "framework", "shape")
+
+    def __init__(self, array: Any, framework: Framework, dtype: str | None = None) -> None:
+        self.framework, self.array = framework, framework.dense(array, dtype)
+        # -1: no synchronization. The engine's work is put in order on the array's own stream.
+        capsule = self.array.__dlpack__(stream=-1)
+        tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+        self.address: int = tensor.data + tensor.byte_offset
+        self.shape: Shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+        self.dtype = _SPECIAL.get(tensor.code) or f"{_KINDS.get(tensor.code)}{tensor.bits}"
+        self.device: int = tensor.device_id
+
+
+def as_array(name: str, value: Any) -> np.ndarray | GpuArray:
+    framework = framework_of(type(value))  # type: ignore[arg-type]
+    if framework and framework.on_gpu(value):
+        return GpuArray(value, framework)
+    if not framework and hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == 2:
+        raise InputError(
+            f'"{name}": pass GPU arrays through torch.from_dlpack or cupy.from_dlpack.'
+        )
+    return np.asarray(framework.dense(value) if framework else value)

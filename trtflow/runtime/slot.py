@@ -1,0 +1,262 @@
+"""An execution context with its own stream and buffers: all that one call in flight needs."""
+
+import functools
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trtflow.artifacts import Shape
+from trtflow.backends.tensorrt.engine import Binding, NativeEngine
+from trtflow.runtime import cuda, transfer
+from trtflow.runtime.base import Outputs, Shapes
+from trtflow.runtime.dlpack import Framework, GpuArray
+
+ALIGNMENT = 256  # TensorRT's rule for a tensor's address
+Addresses = tuple[int, ...]
+"""Per input, where the caller's GPU array is, or 0 for the slot's own buffer."""
+
+
+class Place(NamedTuple):
+    """Where a tensor lies in a block that holds all inputs, or all outputs."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    offset: int
+    size: int
+
+    def view(self, block: np.ndarray) -> np.ndarray:
+        return np.ndarray(self.shape, self.dtype, block, self.offset)
+
+
+def _pack(tensors: Sequence[tuple[Binding, Shape]]) -> tuple[list[Place], int]:
+    places, end = [], 0
+    for tensor, shape in tensors:
+        dtype = np.dtype(tensor.dtype)
+        size = math.prod(shape) * dtype.itemsize
+        places.append(Place(tensor.name, shape, dtype, end, size))
+        end += max(size + -size % ALIGNMENT, ALIGNMENT)
+    return places, end
+
+
+class Slot:
+    """A dedicated slot keeps one shape, with kernels specialized for it and a CUDA graph.
+
+    It needs a context to itself, since TensorRT ties a graph to its context's state. A slot that
+    is not dedicated takes any shape of its profile. Use one with the CUDA context current.
+    """
+
+    def __init__(
+        self, engine: NativeEngine, device: cuda.Device, profile: int, *, dedicated: bool
+    ) -> None:
+        self.profile, self.dedicated, self._device = profile, dedicated, device
+        self._inputs = [each for each in engine.bindings if each.mode == "input"]
+        self._outputs = [each for each in engine.bindings if each.mode == "output"]
+        self.context = engine.context("user_managed", specialize=dedicated)
+        self.stream, self._done = cuda.Stream(), cuda.Event()
+        self.context.set_profile(profile, self.stream.handle)
+        self.stream.synchronize()
+        self._scratch, self._in, self._out = cuda.Memory(), cuda.Memory(), cuda.Memory()
+        self._staging, self._landing = cuda.Pinned(), cuda.Pinned()
+        self._grown: dict[str, cuda.Memory] = {}  # outputs whose size depends on the data
+        self._grown_shapes: dict[str, Shape] = {}
+        self._on_host: dict[str, np.ndarray] = {}
+        self._busy_on: int | None = None  # the stream of a call that may still be running
+        self._may_capture = dedicated
+        self.graph: cuda.Graph | None = None
+        self.shapes: Shapes | None = None
+        self.addresses: Addresses | None = None
+        self.home: Any = None
+
+    @property
+    def device_bytes(self) -> int:
+        return self._scratch.size + self._in.size + self._out.size
+
+    def bind(self, shapes: Shapes) -> None:
+        self._wait()
+        self.shapes, context = None, self.context
+        for tensor, shape in zip(self._inputs, shapes, strict=True):
+            if tensor.is_shape_tensor:
+                self._bind_host(tensor, np.array(shape, tensor.dtype).reshape(tensor.shape))
+            elif -1 in tensor.shape:
+                context.set_input_shape(tensor.name, shape)
+        fixed = []
+        for tensor in self._outputs:
+            shape = context.get_tensor_shape(tensor.name)
+            if tensor.on_host:
+                self._bind_host(tensor, np.zeros(shape, tensor.dtype))
+            elif -1 not in shape:
+                fixed.append((tensor, shape))
+            elif tensor.name not in self._grown:
+                memory = self._grown[tensor.name] = cuda.Memory()
+                notify = functools.partial(self._grown_shapes.__setitem__, tensor.name)
+                context.allocate_output_with(tensor.name, memory.reserve, notify)
+        sent = [
+            (t, () if t.is_shape_tensor else s) for t, s in zip(self._inputs, shapes, strict=True)
+        ]
+        self._in_places, self.in_size = _pack(sent)
+        self._out_places, self.out_size = _pack(fixed)
+        self._in.reserve(self.in_size)
+        self._out.reserve(self.out_size)
+        self._staged: list[np.ndarray] | None = None
+        for place in self._out_places:
+            context.set_tensor_address(place.name, self._out.address + place.offset)
+        self._point(None)
+        self._scratch.reserve(context.device_memory_size())
+        context.set_device_memory(self._scratch.address, self._scratch.size)
+        self._irregular = bool(self._grown) or any(each.on_host for each in self._outputs)
+        self.shapes = shapes
+
+    def _bind_host(self, tensor: Binding, array: np.ndarray) -> None:
+        self._on_host[tensor.name] = array
+        self.context.set_tensor_address(tensor.name, array.ctypes.data)
+
+    def _point(self, addresses: Addresses | None) -> None:
+        for index, place in enumerate(self._in_places):
+            if not self._inputs[index].is_shape_tensor:
+                address = (addresses and addresses[index]) or self._in.address + place.offset
+                self.context.set_tensor_address(place.name, address)
+        self.addresses = addresses
+
+    def read_from(self, addresses: Addresses | None) -> None:
+        """Read inputs where they are. A slot with a graph must keep the addresses that it has."""
+        if addresses != self.addresses:
+            self._point(addresses)
+
+    def rehearse(self) -> None:
+        """Run on zeros, so that the kernels of this shape are compiled before a caller waits."""
+        self.stream.zero(self._in.address, self.in_size)
+        self.context.enqueue(self.stream.handle)
+        self.stream.synchronize()
+
+    def _wait(self) -> None:
+        if self._busy_on is not None:
+            self._done.synchronize()
+            self._busy_on = None
+
+    def _stage(self) -> list[np.ndarray]:
+        self._wait()
+        if self._staged is None:
+            self._staging.reserve(self.in_size)
+            self._staged = [place.view(self._staging.array) for place in self._in_places]
+        return self._staged
+
+    def upload(self, arrays: Sequence[Any], stream: cuda.Stream) -> None:
+        """Send the host arrays among `arrays`. The caller may reuse them once this returns."""
+        staged, start = self._stage(), 0
+        for index, array in enumerate(arrays):
+            place = self._in_places[index]
+            on_gpu = type(array) is GpuArray
+            if on_gpu or place.size >= transfer.PARALLEL_FROM:
+                self.send(stream, start, place.offset)
+                start = place.offset + place.size
+                if not on_gpu:
+                    target = self._in.address + place.offset
+                    transfer.upload_in_pieces(self._device, stream, target, staged[index], array)
+            elif not self._inputs[index].is_shape_tensor:
+                staged[index][...] = array
+        self.send(stream, start, self.in_size)
+
+    def send(self, stream: cuda.Stream, start: int, end: int) -> None:
+        """Small neighbours go in one copy."""
+        if end - start >= ALIGNMENT:
+            stream.upload(self._in.address + start, self._staging.address + start, end - start)
+
+    def launch(self, stream: cuda.Stream) -> None:
+        if self.graph:
+            stream.launch(self.graph)
+            return
+        self.context.enqueue(stream.handle)
+        # Captured here and not by the thread that prepared the slot: a capture makes a
+        # device-wide synchronization fail, and the caller's thread may be doing one.
+        if self._may_capture and not self._irregular:
+            self._may_capture = False
+            stream.synchronize()
+            if self.context.can_capture(self.stream.handle):
+                self.graph = self.stream.capture(lambda: self.context.enqueue(self.stream.handle))
+
+    def download(self, stream: cuda.Stream) -> Outputs | None:
+        """Start the copy back. Gives the arrays that it fills, if the caller can keep those."""
+        if self.out_size >= transfer.LEASE_FROM and (lent := transfer.lease(self.out_size)):
+            stream.download(lent[1], self._out.address, self.out_size)
+            return {place.name: place.view(lent[0]) for place in self._out_places}
+        self.land(stream)
+        return None
+
+    def land(self, stream: cuda.Stream) -> None:
+        stream.download(self._landing.reserve(self.out_size), self._out.address, self.out_size)
+
+    def collect(self, outputs: Outputs | None, stream: cuda.Stream) -> Outputs:
+        stream.synchronize()
+        if outputs is None:
+            landed = self._landing.array
+            outputs = {place.name: place.view(landed).copy() for place in self._out_places}
+        if not self._irregular:
+            return outputs
+        for tensor in self._outputs:
+            if tensor.on_host:
+                outputs[tensor.name] = self._on_host[tensor.name].copy()
+            elif tensor.name in self._grown:
+                array = outputs[tensor.name] = np.empty(
+                    self._grown_shapes[tensor.name], tensor.dtype
+                )
+                stream.download(array.ctypes.data, self._grown[tensor.name].address, array.nbytes)
+        stream.synchronize()
+        return {tensor.name: outputs[tensor.name] for tensor in self._outputs}
+
+    def run_on_gpu(
+        self, arrays: Sequence[Any], framework: Framework, stream: cuda.Stream, owner: cuda.Stream
+    ) -> Outputs:
+        """Enqueue on `stream`, in order with `owner`, the arrays' own stream. Does not wait."""
+        if self._busy_on not in (None, stream.handle):
+            stream.wait(self._done)
+        if any(type(array) is not GpuArray for array in arrays):
+            self.upload(arrays, stream)
+        self._order(owner, stream)
+        for index, array in enumerate(arrays):
+            if type(array) is GpuArray and not (self.addresses and self.addresses[index]):
+                place = self._in_places[index]
+                stream.copy(self._in.address + place.offset, array.address, place.size)
+        self.launch(stream)
+        sources = {p.name: (p.shape, self._out.address + p.offset) for p in self._out_places}
+        if self._irregular:
+            stream.synchronize()
+            sources |= {n: (self._grown_shapes[n], m.address) for n, m in self._grown.items()}
+        outputs = {}
+        for tensor in self._outputs:
+            if tensor.on_host:
+                outputs[tensor.name] = self._on_host[tensor.name].copy()
+                continue
+            shape, source = sources[tensor.name]
+            outputs[tensor.name], target = framework.empty(shape, tensor.dtype, self._device.index)
+            stream.copy(target, source, math.prod(shape) * tensor.bytes_per_component)
+        stream.record(self._done)
+        self._busy_on = stream.handle
+        if owner.handle != stream.handle:
+            owner.wait(self._done)
+        return outputs
+
+    def _order(self, first: cuda.Stream, second: cuda.Stream) -> None:
+        if first.handle != second.handle:
+            first.record(self._done)
+            second.wait(self._done)
+
+    def settle(self, stream: cuda.Stream) -> None:
+        """After a call that was cut short: let what it enqueued end."""
+        with suppress(cuda.CudaError):
+            stream.synchronize()
+
+    def close(self) -> None:
+        with suppress(cuda.CudaError):
+            self._wait()
+        self.settle(self.stream)
+        with cuda.exclusive:
+            if self.graph:
+                self.graph.close()
+            del self.context
+        memories = (self._scratch, self._in, self._out, self._staging, self._landing)
+        for resource in (*memories, *self._grown.values(), self._done, self.stream):
+            resource.close()

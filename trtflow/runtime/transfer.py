@@ -1,0 +1,120 @@
+"""Getting arrays to and from the GPU with as little work on the host as there can be."""
+
+import os
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+
+from trtflow.runtime import cuda
+
+PARALLEL_FROM = 2**22  # below 4 MiB, waking threads costs more than they save
+LEASE_FROM = 2**16  # below 64 KiB, a copy costs less than a lease
+_PIECE = 2**21
+_MOST_LENT_BYTES, _MOST_LENT_OF_A_SIZE = 2**29, 16
+
+Job = tuple[Callable[[], None], "queue.SimpleQueue[BaseException | None]"]
+_jobs: "queue.SimpleQueue[Job]" = queue.SimpleQueue()
+_helpers: list[threading.Thread] = []
+_lock = threading.Lock()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _help() -> None:
+    while True:
+        work, done = _jobs.get()
+        try:
+            work()
+            done.put(None)
+        except BaseException as error:
+            done.put(error)
+        del work  # or it would keep the caller's array alive
+
+
+def upload_in_pieces(
+    device: cuda.Device, stream: cuda.Stream, target: int, staging: np.ndarray, source: np.ndarray
+) -> None:
+    """Several threads copy into pinned memory, and each piece goes on while the next is copied."""
+    if source.flags.c_contiguous:
+        source, staging = source.reshape(-1), staging.reshape(-1)
+    row, address = staging.strides[0], staging.ctypes.data
+    step = max(_PIECE // row, 1)
+    starts = list(range(0, len(source), step))[::-1]
+
+    def work() -> None:
+        with device:
+            while True:
+                try:
+                    start = starts.pop()
+                except IndexError:
+                    return
+                piece = staging[start : start + step]
+                piece[...] = source[start : start + step]
+                stream.upload(target + start * row, address + start * row, piece.nbytes)
+
+    wanted = min(len(starts), _cores(), 8) - 1
+    with _lock:
+        while len(_helpers) < wanted:
+            _helpers.append(threading.Thread(target=_help, name="trtflow-copy", daemon=True))
+            _helpers[-1].start()
+    done: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+    for _ in range(wanted):
+        _jobs.put((work, done))
+    try:
+        work()
+    finally:
+        errors = [done.get() for _ in range(wanted)]
+    for error in filter(None, errors):
+        raise error
+
+
+class _Lease:
+    """The base of output arrays that sit in pinned memory. The last of them gives it back."""
+
+    def __init__(self, block: cuda.Pinned, home: list[cuda.Pinned]) -> None:
+        self._block, self._home = block, home
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (block.size,),
+            "data": (block.address, False),
+        }
+
+    def __del__(self) -> None:
+        self._home.append(self._block)
+
+
+_idle: defaultdict[int, list[cuda.Pinned]] = defaultdict(list)
+_made: defaultdict[int, int] = defaultdict(int)
+
+
+def lease(size: int) -> tuple[np.ndarray, int] | None:
+    """Pinned bytes that the caller may keep, and their address; None once too many are kept."""
+    size = 1 << (size - 1).bit_length()
+    with _lock:
+        home = _idle[size]
+        if home:
+            block = home.pop()
+        elif _made[size] < _MOST_LENT_OF_A_SIZE and _make_room(size):
+            block = cuda.Pinned()
+            block.reserve(size)
+            _made[size] += 1
+        else:
+            return None
+    return np.asarray(_Lease(block, home)), block.address
+
+
+def _make_room(size: int) -> bool:
+    def fits() -> bool:
+        return size + sum(each * count for each, count in _made.items()) <= _MOST_LENT_BYTES
+
+    for other, blocks in _idle.items():
+        while blocks and size <= _MOST_LENT_BYTES and not fits():
+            blocks.pop().close()
+            _made[other] -= 1
+    return fits()

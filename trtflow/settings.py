@@ -1,0 +1,109 @@
+"""The settings that are not one stage's own. Each is declared here once, with its help."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from trtflow.flow.cache import LOOSE
+from trtflow.flow.typed import AnyCase
+
+Precision = Literal["fp32", "fp16"]
+BackendName = Literal["tensorrt", "onnxruntime"]
+ShapeText = str | list[str] | None
+
+
+@dataclass(frozen=True)
+class Shapes:
+    min: Annotated[ShapeText, "Smallest shape per input, such as x:1x3x224x224,mask:1x8."] = None
+    opt: Annotated[ShapeText, "The shape to optimize for. Alone, it fixes the shape."] = None
+    max: Annotated[ShapeText, "Largest shape. For a shape tensor, these are its values."] = None
+
+
+@dataclass(frozen=True)
+class ProfileSettings:
+    dims: Annotated[dict[str, Any], "Sizes by dimension name."] = field(default_factory=dict)
+    shapes: Shapes = Shapes()
+    extra_memory_target: Annotated[
+        float, Field(ge=0, le=1), "Share, 0 to 1, of the extra weight memory that it may use."
+    ] = 1.0
+
+
+@dataclass(frozen=True)
+class TensorRT:
+    library: Annotated[
+        Literal["rtx", "standard"] | None,
+        AnyCase,
+        "rtx or standard; by default standard where it is installed.",
+    ] = None
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    enabled: Annotated[bool, "Reuse conversions, builds and passed validations."] = True
+    dir: Annotated[Path | None, "Where the cache is; by default cache/ under output_dir."] = None
+    max_gb: Annotated[float, Field(ge=0), "Size above which the least used entries go."] = 20
+
+
+@dataclass(frozen=True)
+class Tracking:
+    enabled: Annotated[bool, "Record the run in MLflow."] = True
+    uri: Annotated[
+        str | None, "Tracking URI; else MLFLOW_TRACKING_URI, else SQLite under output_dir."
+    ] = None
+    experiment: Annotated[str | None, "Experiment; else MLFLOW_EXPERIMENT_NAME, else trtflow."] = (
+        None
+    )
+    log_engines: Annotated[
+        Literal["all", "best", "none"], AnyCase, "Engines to upload: all, best or none."
+    ] = "all"
+    log_data: Annotated[bool, "Upload the samples of `data` too."] = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A run's settings. A stage gets them by annotating a parameter with this class."""
+
+    pipeline: Annotated[str, "A built-in name, NAME for pipelines/NAME.yaml, or a path."] = (
+        "default"
+    )
+    config: Annotated[str | None, "A YAML of these same keys; the command line beats it."] = None
+    model: Annotated[
+        str | None, "An ONNX path, hf://OWNER/REPO[@REVISION]/FILE or an MLflow URI."
+    ] = None
+    engine: Annotated[str | None, "An engine's path, run folder or MLflow URI."] = None
+    run: Annotated[str | None, "A run's or a sweep's folder, or its MLflow id."] = None
+    dims: Annotated[
+        dict[str, Any], "+dims.NAME=8 or [min,opt,max]: a dimension, in every input that has it."
+    ] = field(default_factory=dict)
+    shapes: Shapes = Shapes()
+    profiles: Annotated[
+        tuple[ProfileSettings, ...],
+        "Several profiles: a list of {dims, shapes, extra_memory_target}.",
+    ] = ()
+    data: Annotated[
+        str | None, "Real samples: a .npz, a .npy, a folder or module.function. Else random ones."
+    ] = None
+    precision: Annotated[Precision, AnyCase, "fp32 or fp16."] = "fp32"
+    backend: Annotated[BackendName, AnyCase, "tensorrt, or onnxruntime on the CPU."] = "tensorrt"
+    tensorrt: TensorRT = TensorRT()
+    device: Annotated[int, Field(ge=0), "Which GPU."] = 0
+    require_gpu: Annotated[bool, "Fail when there is no GPU."] = False
+    cache: CacheSettings = CacheSettings()
+    tracking: Tracking = Tracking()
+    register: Annotated[
+        str | None,
+        Field(pattern=r"^[^/:@]+(@[\w-]+)?$"),
+        "NAME or NAME@ALIAS: put the verified engine in MLflow's registry.",
+    ] = None
+    output_dir: Annotated[Path, "Where runs, the cache and the MLflow store go."] = Path("outputs")
+    seed: Annotated[int, Field(ge=0), "Seed of the random samples."] = 0
+
+    @property
+    def kernel_cache(self) -> Path | Literal[False]:
+        return self.cache_dir / LOOSE if self.cache.enabled else False
+
+    @property
+    def cache_dir(self) -> Path:
+        return (self.cache.dir or self.output_dir / "cache").absolute()

@@ -1,0 +1,66 @@
+from dataclasses import replace
+from pathlib import Path
+
+from trtflow import lookup
+from trtflow.artifacts import Context, Description, Profile, Settings
+from trtflow.backends.options import Unsupported
+from trtflow.flow.errors import Rejected
+from trtflow.graph.facts import facts_of
+from trtflow.manifest import find_engine, open_engine, read_manifest
+from trtflow.stages.parse import parse
+
+
+def inspect(settings: Settings, context: Context) -> Description:
+    """Describe `model`, or `engine`: from its manifest, or by loading it if it has none."""
+    if not settings.engine:
+        return _model(settings, context)
+    path = find_engine(lookup.engine_place(settings, context))
+    if read_manifest(path) is None:
+        return _plan(path, settings)
+    manifest = open_engine(path).manifest
+    facts = {
+        "status": manifest.status,
+        "library": str(manifest.library),
+        "precision": manifest.precision,
+        "target GPUs": ", ".join(manifest.target_gpus) or "none",
+        "size": f"{manifest.bytes:,} bytes",
+        "sha256": manifest.sha256,
+        "model": manifest.model.uri,
+        "model sha256": manifest.model.sha256,
+    }
+    if check := manifest.check:
+        samples = "real" if check.data else "random"
+        where = check.gpu or "the CPU"
+        facts["checked"] = (
+            f"error {check.error:.2g} of {check.tolerance:g}, {samples} samples, on {where}"
+        )
+    return Description(facts | _profiles(manifest.profiles), manifest.inputs, manifest.outputs)
+
+
+def _model(settings: Settings, context: Context) -> Description:
+    model = lookup.find_model(settings.model or lookup.DEMO, settings, context)
+    found = facts_of(model.path, context)
+    facts = {
+        "model": model.uri,
+        "sha256": model.sha256,
+        "precision": found.precision,
+        "operators": ", ".join(f"{name} {count}" for name, count in found.operators.items()),
+    }
+    described = Description(facts, model.inputs, model.outputs)
+    try:
+        _, network = parse(settings, context)
+    except Unsupported as error:
+        raise Rejected(str(error), described) from None
+    return replace(described, inputs=network.inputs, outputs=network.outputs)
+
+
+def _plan(path: Path, settings: Settings) -> Description:
+    from trtflow.runtime.loading import load
+
+    with load(path, device=settings.device, kernel_cache=False, prepare=False) as engine:
+        facts = {"name": engine.name, "library": str(engine.library)} | _profiles(engine.profiles)
+        return Description(facts, engine.inputs, engine.outputs)
+
+
+def _profiles(profiles: tuple[Profile, ...]) -> dict[str, str]:
+    return {f"profile {index}": str(profile) for index, profile in enumerate(profiles)}

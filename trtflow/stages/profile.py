@@ -1,0 +1,57 @@
+from dataclasses import replace
+from pathlib import Path
+
+from trtflow import lookup
+from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Tensor, spell_shapes
+from trtflow.flow.errors import TrtflowError
+from trtflow.graph.facts import facts_of, versions
+from trtflow.graph.profiles import Bounds, resolve
+
+
+def profile(model: Model, network: Network, settings: Settings, context: Context) -> Profiles:
+    """Turn `dims`, `shapes` and `profiles` into ranges, and check them and the data."""
+    if model.uri == lookup.DEMO and not (settings.dims or settings.profiles or settings.shapes.opt):
+        settings = replace(settings, dims={"batch": [1, 8, 32]})
+    if not settings.data:
+        profiles = resolve(settings, network.inputs)
+    else:
+        profiles = _with_data(model, network, settings, context)
+    context.cached(
+        (network.path, profiles, versions()), lambda _: _check_graph(network.path, profiles)
+    )
+    return profiles
+
+
+def _with_data(model: Model, network: Network, settings: Settings, context: Context) -> Profiles:
+    from trtflow.measure.cases import Cases
+    from trtflow.measure.data import data_of
+
+    data, domains = data_of(settings, context), facts_of(model.path, context).domains
+
+    def cases(profiles: Profiles) -> Cases:
+        return Cases(model, network.inputs, domains, profiles, data, settings.seed)
+
+    def suggest(tensor: Tensor, axis: int) -> Bounds:
+        unranged = cases(Profiles(()))
+        sizes = sorted(record.inputs[tensor.name].shape[axis] for record in unranged.records())
+        if unranged.axes.get(tensor.name) == axis:
+            return 1, min(sizes[-1], 8), min(sizes[-1], 32)
+        return sizes[0], sizes[len(sizes) // 2], sizes[-1]
+
+    profiles = resolve(settings, network.inputs, suggest)
+    # Reading every sample now means that bad data costs no build.
+    context.cached((model, data, profiles), lambda _: sum(1 for _ in cases(profiles).real()))
+    return profiles
+
+
+def _check_graph(path: Path, profiles: Profiles) -> None:
+    from trtflow.graph import io, shapes
+
+    skeleton = io.skeleton(io.read(path))
+    for corner in profiles.corners():
+        values = {r.name: corner.shapes[r.name] for r in profiles[0].ranges if r.is_shape_tensor}
+        if problem := shapes.contradiction(skeleton, corner.shapes, values):
+            raise TrtflowError(
+                f"the graph can't take {spell_shapes(corner.shapes)} ({corner}): {problem}.\n"
+                "  A size is fixed inside it: use that size, or export it with the size dynamic."
+            )

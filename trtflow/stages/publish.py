@@ -1,0 +1,19 @@
+from trtflow import lookup
+from trtflow.artifacts import Context, Description, Settings
+from trtflow.flow.errors import TrtflowError
+from trtflow.tracking.tracker import Tracker
+
+
+def publish(settings: Settings, context: Context) -> Description:
+    """Register the engine of the run that `engine` names, under `register`."""
+    if not settings.register or not settings.engine:
+        raise TrtflowError(
+            "say which engine, and under what name:  engine=runs:/ID register=NAME@ALIAS"
+        )
+    record = lookup.find_result(settings.engine, settings, context)
+    if not (record and record.mlflow and record.mlflow.model_uri):
+        raise TrtflowError(
+            f"{settings.engine} has no engine in MLflow. Record it there:  pipeline=upload run=FOLDER"
+        )
+    uri = Tracker().register(lookup.store_of(settings), record.mlflow.run_id, settings.register)
+    return Description({"registered": uri})

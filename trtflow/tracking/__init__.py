@@ -1,0 +1,1 @@
+"""MLflow: recording runs, and the model flavor."""

@@ -1,0 +1,100 @@
+"""A result as MLflow's params, metrics and tags."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from trtflow.artifacts import Point
+from trtflow.result import Result
+
+T = TypeVar("T")
+_LONGEST_KEY, _LONGEST_VALUE = 240, 6000
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _keyed(items: Iterable[tuple[str, T]]) -> dict[str, T]:
+    """Under keys that MLflow takes. Tensor names that then look alike are numbered."""
+    keyed: dict[str, T] = {}
+    for name, value in items:
+        key = base = re.sub(r"[^\w.\- ]", "_", name)[:_LONGEST_KEY]
+        number = 1
+        while key in keyed:
+            number += 1
+            key = f"{base}_{number}"
+        keyed[key] = value
+    return keyed
+
+
+def params(config: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key: (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
+        for key, value in _keyed(flatten(config)).items()
+    }
+
+
+def metrics(result: Result) -> dict[str, float]:
+    found = _keyed(_metrics(result))
+    return {
+        key: value for key, value in found.items() if value is not None and math.isfinite(value)
+    }
+
+
+def _metrics(result: Result) -> Iterator[tuple[str, Any]]:
+    yield "seconds", result.seconds
+    yield from ((f"seconds.{stage.name}", stage.seconds) for stage in result.stages)
+    if result.engine:
+        yield "engine.bytes", result.engine.bytes
+    if conversion := result.conversion:
+        yield from flatten({"weights": conversion.weights, "arithmetic": conversion.arithmetic})
+    if validation := result.validation:
+        yield "validation.error", validation.error
+        yield "validation.metric", validation.metric_value
+        for output in validation.outputs:
+            for figure in ("error", "relative_l2", "max_abs", "cosine"):
+                yield f"validation.{output.name}.{figure}", getattr(output, figure)
+    if benchmark := result.benchmark:
+        yield from _point(benchmark.main, "")
+        for point in benchmark.points:
+            yield from _point(point, f"profile{point.profile}.{point.corner}.")
+    yield from result.metrics.items()
+
+
+def _point(point: Point, prefix: str) -> Iterator[tuple[str, Any]]:
+    yield f"{prefix}throughput", point.throughput
+    yield f"{prefix}device_memory_bytes", point.device_memory_bytes
+    for name in ("gpu_ms", "latency_ms", "copy_in_ms", "copy_out_ms"):
+        if timing := getattr(point, name):
+            figures = vars(timing) if prefix else {"median": timing.median}
+            yield from flatten(figures, f"{prefix}{name}.")
+
+
+def tags(result: Result) -> dict[str, str]:
+    found = {f"env.{name}": value for name, value in result.environment.items()}
+    found["trtflow.status"] = result.status
+    found["trtflow.folder"] = str(result.folder)
+    found["trtflow.command"] = result.command
+    if commit := result.environment.get("git_commit"):
+        found["mlflow.source.git.commit"] = commit
+    if result.error:
+        found["trtflow.error"] = found["mlflow.note.content"] = str(result.error)
+    if result.validation:
+        found["trtflow.validation.ran_on"] = result.validation.ran_on
+        found["trtflow.validation.data"] = result.validation.data
+    for name, origin in (("model", result.model), ("data", result.data)):
+        if origin:
+            found[f"trtflow.{name}.uri"], found[f"trtflow.{name}.sha256"] = (
+                origin.uri,
+                origin.sha256,
+            )
+    if result.engine:
+        found["trtflow.engine.sha256"] = result.engine.sha256
+    return {key: value[:5000] for key, value in found.items()}

@@ -1,0 +1,81 @@
+"""The MLflow model flavor: what `mlflow.pyfunc.load_model` and `mlflow models serve` use."""
+
+import json
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtflow.artifacts import Manifest, Tensor
+
+
+def write_model(folder: Path, engine_name: str, manifest: Manifest, run_id: str) -> None:
+    """Everything of an MLflow model but the engine and its manifest."""
+    import mlflow
+    from mlflow.models import Model
+
+    from trtflow import __version__, shipping
+
+    python = platform.python_version()
+    needs = [f"mlflow=={mlflow.__version__}", *shipping.requirements(manifest)]
+    environments = {  # JSON is YAML too
+        "python_env.yaml": {
+            "python": python,
+            "build_dependencies": ["pip"],
+            "dependencies": ["-r requirements.txt"],
+        },
+        "conda.yaml": {
+            "channels": ["conda-forge"],
+            "dependencies": [f"python={python}", "pip", {"pip": needs}],
+        },
+    }
+    for name, content in environments.items():
+        (folder / name).write_text(json.dumps(content, indent=1))
+    (folder / "requirements.txt").write_text("\n".join(needs) + "\n")
+    shipping.copy_runtime(folder / "code")
+    model = Model(artifact_path="model", run_id=run_id)
+    model.add_flavor(
+        "trtflow", engine=engine_name, library=str(manifest.library), trtflow_version=__version__
+    )
+    model.add_flavor(
+        "python_function",
+        loader_module=__name__,
+        data=engine_name,
+        code="code",
+        env={"virtualenv": "python_env.yaml", "conda": "conda.yaml"},
+        python_version=python,
+    )
+    described = model.to_dict()
+    # Written here, since MLflow's own signature classes import pandas, which takes half a second.
+    described["signature"] = {
+        "inputs": _schema(manifest.inputs),
+        "outputs": _schema(manifest.outputs),
+    }
+    (folder / "MLmodel").write_text(json.dumps(described, indent=1, ensure_ascii=False), "utf-8")
+
+
+def _schema(tensors: Sequence[Tensor]) -> str:
+    specs = [
+        {"name": t.name, "type": "tensor", "tensor-spec": {"dtype": t.dtype, "shape": t.shape}}
+        for t in tensors
+    ]
+    return json.dumps(specs)
+
+
+class _Predictor:
+    def __init__(self, path: str) -> None:
+        from trtflow.runtime.loading import load
+
+        self.engine = load(path)
+
+    def get_raw_model(self) -> Any:
+        return self.engine
+
+    def predict(self, data: Any, params: dict[str, Any] | None = None) -> dict[str, np.ndarray]:
+        return self.engine(data)
+
+
+def _load_pyfunc(path: str) -> _Predictor:
+    return _Predictor(path)

@@ -1,0 +1,39 @@
+"""MLflow's model registry, for verified engines only. Runs in the tracking worker."""
+
+import tempfile
+from pathlib import Path
+
+from trtflow import sources
+from trtflow.artifacts import Manifest
+from trtflow.flow.errors import TrtflowError
+from trtflow.manifest import from_json, read_record
+from trtflow.tracking import store
+
+
+def register(uri: str, run_id: str, name_and_alias: str) -> str:
+    from mlflow.exceptions import MlflowException
+
+    client = store.client(uri)
+    manifests = [
+        each.path for each in client.list_artifacts(run_id, "model") if each.path.endswith(".json")
+    ]
+    if not manifests:
+        raise TrtflowError(f"run {run_id} holds no engine.")
+    with tempfile.TemporaryDirectory() as folder:
+        path = sources.fetch_mlflow(f"runs:/{run_id}/{manifests[0]}", Path(folder), uri)
+        manifest = from_json(Manifest, read_record(path), path)
+    if obstacle := manifest.obstacle_to_shipping():
+        raise TrtflowError(f"the engine was not registered: {obstacle}")
+    name, _, alias = name_and_alias.partition("@")
+    with store.lock(uri):
+        try:
+            client.create_registered_model(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        source = f"{client.get_run(run_id).info.artifact_uri}/model"
+        tags = {"library": str(manifest.library), "precision": manifest.precision}
+        version = client.create_model_version(name, source, run_id, tags=tags).version
+    if alias:
+        client.set_registered_model_alias(name, alias, version)
+    return f"models:/{name}/{version}"

@@ -1,0 +1,189 @@
+"""Recording a run's folder in MLflow. Runs in the tracking worker."""
+
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trtflow import sources
+from trtflow.artifacts import Model
+from trtflow.flow import files, worker
+from trtflow.flow.digest import digest
+from trtflow.manifest import manifest_path, read_manifest
+from trtflow.result import FILE, Result, Tracked
+from trtflow.tracking import fields, store
+from trtflow.tracking.tracker import Destination, run_name
+
+MODELS_EXPERIMENT = "trtflow-models"
+RUN_FILE = ".mlflow-run"
+"""Holds the folder's run from the moment it opens, so that a second try makes no second run."""
+_RECORDS = (".log", ".html", ".yaml", ".json", ".csv")
+_open: dict[str, str] = {}  # run id to store
+_opening = threading.Lock()
+
+
+def _close_open_runs() -> None:
+    _opening.acquire()  # and never released: no run opens after this
+    for run_id, uri in list(_open.items()):
+        with suppress(Exception):
+            store.client(uri).set_terminated(run_id, "KILLED")
+
+
+worker.on_orphaned.append(_close_open_runs)
+
+
+def begin(to: Destination, folder: Path, name: str, parent: str | None) -> str:
+    from mlflow.exceptions import MlflowException
+
+    client, marker = store.client(to.store), folder / RUN_FILE
+    if marker.exists() and (run_id := marker.read_text()) in _open:
+        return run_id
+    experiment = store.experiment_id(to)
+    with _opening:
+        try:
+            run_id = marker.read_text()
+            client.update_run(run_id, status="RUNNING")
+        except (FileNotFoundError, MlflowException) as error:
+            if getattr(error, "error_code", "") == "INTERNAL_ERROR":  # the server is down
+                raise
+            tags = {"mlflow.parentRunId": parent} if parent else {}
+            run_id = client.create_run(experiment, tags=tags, run_name=name).info.run_id
+        _open[run_id] = to.store
+    files.write_text(marker, run_id)
+    return str(run_id)
+
+
+def end(to: Destination, run_id: str, status: str) -> None:
+    store.client(to.store).set_terminated(run_id, status)
+    _open.pop(run_id, None)
+
+
+def log_fields(
+    client: Any,
+    run_id: str,
+    params: Mapping[str, str],
+    metrics: Mapping[str, float],
+    tags: Mapping[str, str],
+) -> None:
+    from mlflow.entities import Metric, Param, RunTag
+
+    now = int(time.time() * 1000)
+    client.log_batch(
+        run_id,
+        [Metric(key, float(value), now, 0) for key, value in metrics.items()],
+        [Param(*item) for item in params.items()],
+        [RunTag(*item) for item in tags.items()],
+    )
+
+
+def record(to: Destination, folder: Path, name: str | None, parent: str | None) -> Tracked:
+    result = Result.read(folder)
+    run_id = begin(to, folder, name or run_name(result.config), parent)
+    client = store.client(to.store)
+    try:
+        wanted = to.log_engines == "all" or (
+            to.log_engines == "best" and not parent and result.status == "verified"
+        )
+        tracked = Tracked(
+            run_id,
+            to.store,
+            model_uri=log_engine(to, run_id, result) if wanted else None,
+            source_uri=_store_model(to, result.model) if result.model else None,
+            data_uri=_log_data(client, run_id, result) if to.log_data else None,
+        )
+        tags = fields.tags(result) | {"trtflow.model.stored": tracked.source_uri or ""}
+        log_fields(client, run_id, fields.params(result.config), fields.metrics(result), tags)
+        result = replace(result, mlflow=tracked)
+        with tempfile.TemporaryDirectory() as name:
+            staged = Path(name)
+            for file in folder.iterdir():
+                if file.suffix in _RECORDS and file.name != FILE:
+                    files.link(file, staged / file.name)
+            for file in folder.glob(".hydra/*"):
+                files.link(file, staged / "hydra" / file.name)
+            result.write(staged)
+            client.log_artifacts(run_id, name)
+    except Exception:
+        with suppress(Exception):
+            end(to, run_id, "FAILED")
+        raise
+    end(
+        to,
+        run_id,
+        "FINISHED" if not result.error else "KILLED" if result.error.interrupted else "FAILED",
+    )
+    result.write()
+    _mark_verified(to, result)
+    return tracked
+
+
+def log_engine(to: Destination, run_id: str, result: Result) -> str | None:
+    """The engine and its manifest, as an MLflow model."""
+    from trtflow.tracking.flavor import write_model
+
+    if (
+        not result.engine
+        or result.status == "failed"
+        or not result.engine.path.is_relative_to(result.folder)
+    ):
+        return None
+    client, path = store.client(to.store), result.engine.path
+    manifest = read_manifest(path)
+    assert manifest is not None
+    for file in (path, manifest_path(path), *map(path.with_name, manifest.weights)):
+        client.log_artifact(run_id, str(file), "model")
+    # MLmodel goes last: a model that has one is whole.
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder), path.name, manifest, run_id)
+        client.log_artifacts(run_id, folder, "model")
+    return f"runs:/{run_id}/model"
+
+
+def _store_model(to: Destination, model: Model) -> str | None:
+    """A local model is kept once for each content hash, in a run of its own."""
+    path = Path(model.uri)
+    if not path.is_absolute():
+        return model.uri
+    client, experiment = store.client(to.store), store.experiment_id(to, MODELS_EXPERIMENT)
+    with store.lock(to.store):
+        query = f"tags.sha256 = '{model.sha256}' and attributes.status = 'FINISHED'"
+        for run in client.search_runs([experiment], query, max_results=1):
+            return f"runs:/{run.info.run_id}/onnx/{run.data.tags['file']}"
+        parts = [path, *(path.parent / name for name in model.weights)]
+        if not path.is_file() or model.sha256 != (
+            digest(parts) if model.weights else files.sha256(path)
+        ):
+            return None  # it has changed since the run read it
+        with _opening:
+            tags = {"sha256": model.sha256, "file": "model.onnx"}
+            run_id = client.create_run(experiment, tags=tags, run_name=path.name).info.run_id
+            _open[run_id] = to.store
+        with tempfile.TemporaryDirectory() as folder:
+            for part, name in zip(parts, (tags["file"], *model.weights), strict=True):
+                files.link(part, Path(folder) / name)
+            client.log_artifacts(run_id, folder, "onnx")
+        end(to, run_id, "FINISHED")
+    return f"runs:/{run_id}/onnx/{tags['file']}"
+
+
+def _log_data(client: Any, run_id: str, result: Result) -> str | None:
+    path = Path(result.data.uri) if result.data else None
+    if path is None or not path.exists():
+        return None
+    client.log_artifact(run_id, str(path), "data")
+    return f"runs:/{run_id}/data/{path.name}"
+
+
+def _mark_verified(to: Destination, result: Result) -> None:
+    """Point from the run that built an engine to the run that checked it."""
+    given = str(result.config.get("engine") or "")
+    if result.validation and result.mlflow and sources.is_mlflow(given):
+        with suppress(Exception):  # that run may be deleted, or another user's
+            key = f"trtflow.{result.status}_by"
+            store.client(to.store).set_tag(
+                sources.run_id_of(given, to.store), key, result.mlflow.run_id
+            )

@@ -1,0 +1,67 @@
+"""Opening an MLflow store and its experiments. Runs in the tracking worker."""
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from trtflow import sources
+from trtflow.flow.errors import TrtflowError
+from trtflow.tracking.tracker import Destination
+
+_SQLITE = "sqlite:///"
+
+
+def prepare() -> None:
+    # MLflow's own default is to retry a server that is down for over four minutes.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
+    import mlflow  # noqa: F401
+
+
+def lock(store: str) -> Any:
+    """Processes that create an SQLite store together corrupt it."""
+    if not store.startswith(_SQLITE):
+        return nullcontext()
+    path = Path(store.removeprefix(_SQLITE))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_name(f".{path.name}.lock"), is_singleton=True)
+
+
+def client(store: str) -> Any:
+    with lock(store):
+        return sources.client(store)
+
+
+def experiment_id(to: Destination, name: str | None = None) -> str:
+    from mlflow.exceptions import MlflowException
+
+    name = name or to.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+    if not name and (given := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+        return given
+    name, store = name or "trtflow", client(to.store)
+    if (found := store.get_experiment_by_name(name)) is None:
+        try:
+            return str(store.create_experiment(name, _artifact_location(to)))
+        except MlflowException:  # another process may have been first
+            if (found := store.get_experiment_by_name(name)) is None:
+                raise
+    if found.lifecycle_stage != "active":
+        raise TrtflowError(
+            f'the experiment "{name}" is deleted. Restore it, or set tracking.experiment.'
+        )
+    return str(found.experiment_id)
+
+
+def _artifact_location(to: Destination) -> str | None:
+    """A server chooses for itself; a bare database would use the working folder."""
+    if to.store.startswith(("http", "databricks")):
+        return None
+    home = (
+        Path(to.store.removeprefix(_SQLITE)).parent
+        if to.store.startswith(_SQLITE)
+        else to.output_dir
+    )
+    return (home / "mlartifacts").as_uri()

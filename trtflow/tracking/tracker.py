@@ -1,0 +1,133 @@
+"""The caller's side of MLflow.
+
+MLflow runs in a worker. Its slow import then overlaps the pipeline, its global state stays apart
+from the user's, and if this process is killed the worker still closes the open runs.
+"""
+
+import os
+import shlex
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trtflow import sources
+from trtflow.artifacts import Settings
+from trtflow.flow.errors import TrtflowError
+from trtflow.flow.hooks import Hook
+from trtflow.flow.worker import Crashed, Worker
+from trtflow.result import Failure, Result, Tracked
+
+
+@dataclass(frozen=True)
+class Destination:
+    store: str
+    experiment: str | None
+    output_dir: Path
+    log_engines: str = "all"
+    log_data: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Destination":
+        tracking, output_dir = settings.tracking, settings.output_dir.absolute()
+        store = sources.store_uri(tracking.uri, output_dir)
+        return cls(store, tracking.experiment, output_dir, tracking.log_engines, tracking.log_data)
+
+
+class Tracker:
+    """One worker serves a process, for as long as its environment stays the same."""
+
+    _lock = threading.RLock()
+    _worker: Worker | None = None
+    _made_for: object = None
+
+    @classmethod
+    def start(cls) -> Worker:
+        # pytest rewrites its own variable for every test, and MLflow has no use for it.
+        variables = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
+        with cls._lock:
+            if not (
+                cls._worker and cls._worker.alive and cls._made_for == (os.getpid(), variables)
+            ):
+                cls._worker, cls._made_for = Worker(), (os.getpid(), variables)
+                cls._worker.send("trtflow.tracking.store.prepare")
+            return cls._worker
+
+    def send(self, name: str, *arguments: object) -> None:
+        with self._lock:
+            self.start().send(f"trtflow.tracking.{name}", *arguments)
+
+    def call(self, name: str, *arguments: object) -> Any:
+        with self._lock:
+            try:
+                return self.start().call(f"trtflow.tracking.{name}", *arguments)
+            except Crashed as error:
+                raise TrtflowError(f"MLflow {error}") from None
+
+    def begin(self, to: Destination, folder: Path, name: str, parent: str | None = None) -> None:
+        """Open a run, without waiting. If that fails, `record` tries again."""
+        self.send("runs.begin", to, folder, name, parent)
+
+    def record(
+        self, to: Destination, folder: Path, name: str | None = None, parent: str | None = None
+    ) -> Tracked:
+        tracked: Tracked = self.call("runs.record", to, folder, name, parent)
+        return tracked
+
+    def register(self, store: str, run_id: str, name: str) -> str:
+        return str(self.call("registry.register", store, run_id, name))
+
+
+def not_recorded(to: Destination, folder: Path, error: Exception) -> str:
+    command = [
+        "python",
+        "-m",
+        "trtflow",
+        "pipeline=upload",
+        f"run={folder}",
+        f"tracking.uri={to.store}",
+    ]
+    command += [f"tracking.experiment={to.experiment}"] if to.experiment else []
+    reason = " ".join(str(error).split())[:300]
+    return f"not recorded in MLflow, but whole on disk: {reason}\n  To upload it:  {shlex.join(command)}"
+
+
+def run_name(config: Mapping[str, Any]) -> str:
+    subject = Path(str(config.get("model") or config.get("engine") or "demo")).stem
+    pipeline = Path(config["pipeline"]).stem
+    return f"{subject} {config['precision']}" if pipeline == "default" else f"{pipeline} {subject}"
+
+
+class MLflowHook(Hook):
+    def __init__(self, settings: Settings) -> None:
+        self._to, self._register = Destination.of(settings), settings.register
+
+    def run_started(self, folder: Path, config: Mapping[str, Any]) -> None:
+        Tracker().begin(self._to, folder, run_name(config))
+
+    def run_finished(self, folder: Path) -> None:
+        try:
+            Tracker().record(self._to, folder)
+        except TrtflowError as error:
+            result = Result.read(folder)
+            replace(
+                result, warnings=(*result.warnings, not_recorded(self._to, folder, error))
+            ).write()
+        if self._register:
+            register(self._to, Result.read(folder), self._register)
+
+
+def register(to: Destination, result: Result, name: str) -> Result:
+    """A refusal is the run's error, but takes nothing from its engine."""
+    if result.error:
+        return result
+    try:
+        if not result.mlflow:
+            raise TrtflowError("the run is not in MLflow. Upload it, then use pipeline=register.")
+        uri = Tracker().register(to.store, result.mlflow.run_id, name)
+        result = replace(result, mlflow=replace(result.mlflow, registered=uri))
+    except TrtflowError as error:
+        result = replace(result, error=Failure("register", str(error)))
+    result.write()
+    return result
