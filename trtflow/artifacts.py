@@ -1,7 +1,7 @@
 """The frozen values that stages pass on."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -251,6 +251,11 @@ class Manifest:
         return None
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the file is one that its library reads without trtflow."""
+        return True
+
+    @property
     def backend(self) -> str:
         return "onnxruntime" if self.library.name == "onnxruntime" else "tensorrt"
 
@@ -273,6 +278,14 @@ class Engine:
     @property
     def profiles(self) -> Profiles:
         return Profiles(self.manifest.profiles)
+
+    def judged(self, validation: "Validation | None") -> "Engine":
+        """With the verdict in its manifest."""
+        if (v := validation) is None:
+            return self
+        status: Status = "verified" if v.verifies(self) else "unverified"
+        check = Check(v.tolerance, v.samples, v.seed, v.metric, v.ran_on, v.gpu, v.error)
+        return Engine(self.path, replace(self.manifest, status=status, check=check))
 
 
 @dataclass(frozen=True)

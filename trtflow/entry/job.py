@@ -12,7 +12,6 @@ from pydantic_core import to_jsonable_python
 
 from trtflow.artifacts import (
     Benchmark,
-    Check,
     Context,
     Description,
     Engine,
@@ -105,12 +104,10 @@ def _result(outcome: Outcome, context: Context) -> Result:
     failure = _failure(outcome, context.folder)
     if validation and not validation.passed and not failure:  # a user's own stage may only say so
         failure = Failure("validate", "the engine does not match the model.")
-    status: Status = (
-        "verified" if engine and validation and validation.verifies(engine) else "unverified"
-    )
-    status = "failed" if failure else status
+    engine = engine and engine.judged(validation)
+    status: Status = "failed" if failure else engine.manifest.status if engine else "unverified"
     if engine and engine.path.is_relative_to(context.folder):
-        engine = _settle(engine, status, validation)
+        engine = _settle(engine, status)
     manifest, model, profiles = (
         engine and engine.manifest,
         outcome.get(Model),
@@ -168,12 +165,9 @@ def explain(error: BaseException) -> str:
     return secrets.scrub(describe(error) + (f"\n  {remedy}" if remedy else ""))
 
 
-def _settle(engine: Engine, status: Status, validation: Validation | None) -> Engine:
+def _settle(engine: Engine, status: Status) -> Engine:
     """Write the verdict into the manifest. A failed engine takes a name that no one will ship."""
     manifest, path = replace(engine.manifest, status=status), engine.path
-    if v := validation:
-        held = Check(v.tolerance, v.samples, v.seed, v.metric, v.ran_on, v.gpu, v.error)
-        manifest = replace(manifest, check=held)
     if status == "failed":
         path = path.with_name(path.name.replace(".", ".failed.", 1))
         engine.path.replace(path)

@@ -12,7 +12,7 @@ from trtflow.runtime import cuda
 
 PARALLEL_FROM = 2**22  # below 4 MiB, waking threads costs more than they save
 LEASE_FROM = 2**16  # below 64 KiB, a copy costs less than a lease
-_PIECE = 2**21
+_PIECE, _THREADS = 2**21, 8
 _MOST_LENT_BYTES, _MOST_LENT_OF_A_SIZE = 2**29, 16
 
 Job = tuple[Callable[[], None], "queue.SimpleQueue[BaseException | None]"]
@@ -57,7 +57,7 @@ def upload_in_pieces(
                 piece[...] = source[start : start + step]
                 stream.upload(target + start * row, address + start * row, piece.nbytes)
 
-    wanted = min(len(starts), _cores(), 8) - 1
+    wanted = min(len(starts), _cores(), _THREADS) - 1
     with _lock:
         while len(_helpers) < wanted:
             _helpers.append(threading.Thread(target=_help, name="trtflow-copy", daemon=True))

@@ -1,4 +1,4 @@
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -61,18 +61,20 @@ def validate(
         from trtflow.measure import runners
         from trtflow.measure.cases import Cases
         from trtflow.measure.reference import Reference
-        from trtflow.measure.validation import compare
+        from trtflow.measure.validation import Runner, compare
 
         domains = facts_of(model.path, context).domains
         cases = Cases(model, manifest.inputs, domains, engine.profiles, data, settings.seed)
         reference = Reference(model, context)
         if graph and (refusal := reference.refusal):
             raise Skipped(f"there is no GPU, and {refusal}")
-        runner = (
-            nullcontext(runners.on_cpu(graph, context))
-            if graph
-            else runners.on_engine(engine, settings, context)
-        )
+        runner: AbstractContextManager[Runner]
+        if graph is None:
+            runner = runners.on_engine(engine, settings, context)
+        elif graph == model.path and manifest.precision == "fp32":  # one run serves both sides
+            runner = nullcontext(lambda case: [reference.run(case.inputs)])
+        else:
+            runner = nullcontext(runners.on_cpu(graph, context))
         with runner as run:
             found = compare(cases, reference, run, budget.tolerance, budget.function, context)
         if not found.cases:

@@ -1,0 +1,134 @@
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager
+
+import pytest
+from hypothesis import settings
+
+import trtflow
+from trtflow.backends import gpu
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+HAS_GPU = bool(gpu.all_gpus())
+RIGHT = "verified" if HAS_GPU else "unverified"
+QUICK = ["benchmark.seconds=0.02", "benchmark.warmup=0"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("no_gpu") and HAS_GPU:
+        pytest.skip("is about machines without a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    for name in [
+        name for name in os.environ if name.startswith("MLFLOW_") and "TELEMETRY" not in name
+    ]:
+        del os.environ[name]
+    os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("xdg"))
+
+
+@pytest.fixture(autouse=True)
+def work(tmp_path, monkeypatch):
+    """Every test works in an empty folder, with none of an earlier test's modules."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield tmp_path
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+def run(*overrides):
+    """An untracked run that skips the benchmark, unless the overrides say otherwise."""
+    words = [str(word) for word in overrides]
+    plain = not any(word.startswith(("pipeline=", "benchmark.", "config=")) for word in words)
+    return trtflow.run(
+        ["tracking.enabled=false", *["~stages.benchmark"] * plain, *words], quiet=True
+    )
+
+
+def refused(*overrides):
+    with pytest.raises(trtflow.TrtflowError) as caught:
+        run(*overrides)
+    if result := getattr(caught.value, "result", None):
+        assert result.status == "failed"
+        assert not (result.folder / "model.engine").exists()
+    return str(caught.value)
+
+
+def statuses(result):
+    return {stage.name: stage.status for stage in result.stages}
+
+
+def cli(*words, **options):
+    command = [sys.executable, "-m", "trtflow", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(command, port, path, **options):
+    """A server of the test's own on loopback, ended with its children."""
+    process = subprocess.Popen(
+        command,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        **options,
+    )
+    try:
+        for _ in range(600):
+            try:
+                urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=2).close()
+                break
+            except OSError:
+                assert process.poll() is None, "the server did not start"
+                time.sleep(0.2)
+        yield process
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, 9)
+        process.wait()
+
+
+@contextmanager
+def mlflow_server(folder, port=None):
+    port = port or free_port()
+    command = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        "--host=127.0.0.1",
+        f"--port={port}",
+        "--workers=1",
+    ]
+    command += [
+        f"--backend-store-uri=sqlite:///{folder}/server.db",
+        f"--artifacts-destination={folder}/files",
+    ]
+    quiet = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with serving(command, port, "/health", cwd=folder, env=quiet) as process:
+        process.uri = f"http://127.0.0.1:{port}"
+        yield process
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with mlflow_server(tmp_path_factory.mktemp("server")) as process:
+        yield process.uri

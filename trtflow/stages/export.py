@@ -1,0 +1,26 @@
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from trtflow import lookup
+from trtflow.artifacts import Context, Description, Engine, Settings, Validation
+from trtflow.flow.errors import TrtflowError
+
+
+def export(
+    built: Engine | None,
+    validation: Validation | None,
+    settings: Settings,
+    context: Context,
+    *,
+    dir: Annotated[Path | None, "The repository; by default triton/ in the run's folder."] = None,
+    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$"), "The model's name in Triton."] = "model",
+) -> Description:
+    """Add a verified engine to a Triton model repository, as the model's next version."""
+    from trtflow import triton
+
+    engine = built.judged(validation) if built else lookup.find_engine(settings, context)
+    if obstacle := engine.manifest.obstacle_to_shipping():
+        raise TrtflowError(f"the engine was not exported: {obstacle}")
+    return Description(triton.export(engine, (dir or context.folder / "triton").absolute(), name))
