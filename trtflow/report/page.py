@@ -1,0 +1,204 @@
+"""report.html: ranked runs as one page that needs no network."""
+
+import functools
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from trtflow.artifacts import Layer, Point, Shape, spell_shapes
+from trtflow.report import charts
+from trtflow.report.charts import Chart, Datum, Link
+from trtflow.report.ranking import NOISE_FLOOR, Row
+
+_COLORS = 8
+_SLOWEST = 10
+# Sizes are compared by what they came to, and the rest of these change no engine.
+_NOT_THE_VARIANT = {"dims", "shapes", "profiles", "output_dir", "cache", "tracking", "register"}
+_WORD = re.compile(r"(?:\[[^\]]*\]|[^\s,])+")
+
+
+@dataclass(frozen=True)
+class Figure:
+    chart: Chart
+    legend: Sequence[tuple[str, int]]
+
+
+def render(rows: Sequence[Row], title: str, notes: Sequence[str] = ()) -> str:
+    """The page for rows from `ranking.rank`. `notes` are lines of plain text under the title."""
+    results = [row.result for row in rows]
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        if row.time:
+            groups.setdefault(row.group, []).append(row)
+    precisions = sorted({_precision(row) for row in rows if row.time})
+    devices = [result.benchmark.device for result in results if result.benchmark]
+    checked_on = [result.validation.gpu for result in results if result.validation]
+    return _template().render(
+        title=title,
+        notes=notes,
+        rows=rows,
+        counts=Counter(result.status for result in results),
+        best=next((row for row in rows if row.best), None),
+        timed_on=list(dict.fromkeys(devices)),
+        checked_on=list(dict.fromkeys(filter(None, checked_on))),
+        samples=Counter(result.validation.data for result in results if result.validation),
+        measures=sorted({row.measure for row in rows if row.time}),
+        trade_offs={name: _trade_off(group, precisions) for name, group in groups.items()},
+        throughputs={name: _throughput(group) for name, group in groups.items()},
+        layered=[(row, *found) for row in rows if (found := _layers(row))],
+        failures=[row for row in rows if row.result.error],
+    )
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        figure=_figure, error=_error, size=_size, precision=_precision, shapes=spell_shapes
+    )
+    environment.globals.update(
+        HEIGHT=charts.HEIGHT, WIDTHS=charts.WIDTHS, NOISE_FLOOR=NOISE_FLOOR, SLOWEST=_SLOWEST
+    )
+    return environment.get_template("page.html.j2")
+
+
+def _trade_off(rows: Sequence[Row], precisions: Sequence[str]) -> Figure:
+    colors = {name: index % _COLORS for index, name in enumerate(precisions)}
+    data = [
+        Datum(
+            row.time.median,
+            row.error if row.error is not None and math.isfinite(row.error) else None,
+            f"{row.name}\n{row.measure} {_figure(row.time.median)} ms at batch {row.batch}\n"
+            f"error {_error(row.error)}, {row.result.status}",
+            colors[_precision(row)],
+            "front" if row.pareto else "behind",
+            row.name,
+        )
+        for row in sorted(rows, key=lambda row: (not row.best, not row.pareto))
+        if row.time
+    ]
+    x = charts.axis(f"{rows[0].measure} (ms)", (datum.x for datum in data))
+    y = charts.axis("error", (datum.y for datum in data), log_from=10)
+    front = charts.steps(datum for datum in data if datum.style == "front")
+    shown = sorted({_precision(row) for row in rows})
+    return Figure(Chart(x, y, data, front), [(name, colors[name]) for name in shown])
+
+
+def _throughput(rows: Sequence[Row]) -> Figure:
+    data: list[Datum] = []
+    links: list[Link] = []
+    legend: list[tuple[str, int]] = []
+    for index, line in enumerate(_lines(rows)):
+        # A color that came round again would name two lines, so the lower-ranked ones are grey.
+        name, color = _shared_name(line), min(index, _COLORS)
+        points = sorted(
+            ((row, point) for row in line for point in _points(row)), key=lambda at: at[1].batch
+        )
+        marks = [
+            Datum(
+                max(point.batch, 1),
+                point.throughput,
+                f"{row.name}\n{_figure(point.throughput)} samples/s at batch {point.batch}\n"
+                f"{spell_shapes(point.shapes)}",
+                color,
+            )
+            for row, point in points
+        ]
+        rests = [_but_batch(point.shapes) for _, point in points]
+        links += [
+            Link(start, end, "" if before == after else "dashed")
+            for (start, before), (end, after) in itertools.pairwise(zip(marks, rests, strict=True))
+        ]
+        data += marks
+        if index <= _COLORS:
+            legend.append((name if index < _COLORS else "lower-ranked variants", color))
+    x = charts.batch_axis(int(datum.x) for datum in data)
+    y = charts.axis("throughput (samples/s)", (datum.y for datum in data), log_from=100)
+    return Figure(Chart(x, y, data, links), legend)
+
+
+def _lines(rows: Sequence[Row]) -> list[list[Row]]:
+    """Runs that differ only in batch size share a line, unless it has one of their sizes."""
+    lines: list[list[Row]] = []
+    latest: dict[tuple[bool, str], tuple[list[Row], set[int]]] = {}
+    for row in rows:
+        batches = {point.batch for point in _points(row)}
+        key = (len(batches) > 1, _variant(row))
+        if key not in latest or latest[key][1] & batches:
+            latest[key] = ([], set())
+            lines.append(latest[key][0])
+        latest[key][0].append(row)
+        latest[key][1].update(batches)
+    return lines
+
+
+def _variant(row: Row) -> str:
+    """All that tells a run from another, but for its batch size."""
+    result = row.result
+    settings = sorted(item for item in result.config.items() if item[0] not in _NOT_THE_VARIANT)
+    words = [word for word in _WORD.findall(row.name) if "batch" not in word.lower()]
+    shapes = [each.at(corner) for each in result.profiles or () for corner in ("min", "max")]
+    shapes += [point.shapes for point in _points(row)]
+    sizes = sorted(set(map(_but_batch, shapes)))
+    device = result.benchmark and result.benchmark.device
+    return repr((settings or words, sizes, device, result.model and result.model.sha256))
+
+
+def _but_batch(shapes: Mapping[str, Shape]) -> tuple[tuple[str, Shape], ...]:
+    return tuple((name, shape[1:]) for name, shape in shapes.items())
+
+
+def _shared_name(rows: Sequence[Row]) -> str:
+    if len(rows) == 1:
+        return rows[0].name
+    first, *others = (_WORD.findall(row.name) for row in rows)
+    shared = " ".join(word for word in first if all(word in other for other in others))
+    return shared or f"{rows[0].name} and {len(others)} more"
+
+
+def _layers(row: Row) -> tuple[Point, list[Layer]] | None:
+    """Slowest first, at the main point if its layers were timed."""
+    main = [row.result.benchmark.main] if row.result.benchmark else []
+    for point in (*main, *_points(row)):
+        if point.layers:
+            return point, sorted(point.layers, key=lambda layer: -layer.ms)
+    return None
+
+
+def _points(row: Row) -> tuple[Point, ...]:
+    return row.result.benchmark.points if row.result.benchmark else ()
+
+
+def _precision(row: Row) -> str:
+    """A run that failed before it had an engine shows the precision that was asked for."""
+    engine = row.result.engine
+    return engine.precision if engine else str(row.result.config.get("precision") or "")
+
+
+def _figure(value: float) -> str:
+    """Four significant digits, never an exponent."""
+    digits = 3 - math.floor(math.log10(value)) if 0 < value < math.inf else 0
+    return f"{value:,.{min(max(digits, 0), 4)}f}"
+
+
+def _error(value: float | None) -> str:
+    return "not checked" if value is None else f"{value:.1e}" if value else "0"
+
+
+def _size(count: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count} B"
