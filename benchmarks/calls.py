@@ -125,9 +125,14 @@ def fastest_copies(inputs, out_bytes):
     return found.pop("out"), found
 
 
-def provider_session(path, inputs):
-    shapes = ",".join(f"{name}:{'x'.join(map(str, array.shape))}" for name, array in inputs.items())
-    settings = {f"nv_profile_{corner}_shapes": shapes for corner in ("min", "opt", "max")}
+def provider_session(path, *corners):
+    """`corners` are inputs at min, opt and max."""
+    settings = {
+        f"nv_profile_{corner}_shapes": ",".join(
+            f"{name}:{'x'.join(map(str, array.shape))}" for name, array in inputs.items()
+        )
+        for corner, inputs in zip(("min", "opt", "max"), corners, strict=True)
+    }
     options = ort.SessionOptions()
     devices = [each for each in ort.get_ep_devices() if each.ep_name == provider.get_ep_name()]
     options.add_provider_for_devices(devices, settings | {"enable_cuda_graph": "1"})
@@ -150,7 +155,7 @@ def cell(folder, name, batch):
     independent, out_bytes = independent_gpu_ms(plan, inputs)
     out, ways_in = fastest_copies(inputs, out_bytes)
     limit = gpu + min(ways_in.values()) + out
-    session = provider_session(graph, inputs)
+    session = provider_session(graph, inputs, inputs, inputs)
     on_gpu = {key: torch.from_numpy(array).cuda() for key, array in inputs.items()}
     with trtflow.load(result.engine.path) as engine, TrtRunner(engine_from_bytes(plan)) as runner:
         assert np.allclose(engine(inputs)["y"], runner.infer(inputs)["y"], atol=1e-2, rtol=1e-2)

@@ -3,6 +3,7 @@
 defaults:
   - _self_
   - experiment: null
+  - override hydra/launcher: parallel
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

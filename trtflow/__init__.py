@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from trtflow.flow.errors import TrtflowError
     from trtflow.result import Result, RunFailed
     from trtflow.runtime.loading import load
+    from trtflow.sweeps.sweep import sweep
 
 __version__ = "0.1.0"
-__all__ = ["Result", "RunFailed", "TrtflowError", "load", "run"]
+__all__ = ["Result", "RunFailed", "TrtflowError", "load", "run", "sweep"]
 
 # Each library reads its switch as it is imported, and child processes inherit them.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -20,6 +21,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
     "run": "entry.api",
+    "sweep": "sweeps.sweep",
     "load": "runtime.loading",
     "Result": "result",
     "RunFailed": "result",

@@ -1,4 +1,4 @@
-from trtflow.entry.cli import main
+from trtflow.cli import main
 
 if __name__ == "__main__":
     main()

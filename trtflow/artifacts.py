@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from trtflow.flow.context import Context
 from trtflow.flow.stage import Skipped
@@ -388,6 +388,13 @@ class Benchmark:
     def main(self) -> Point:
         """The point that stands for the engine: opt of its first profile."""
         return next((point for point in self.points if point.corner == "opt"), self.points[0])
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The config that builds this run's engine directly, where its own config does not."""
+
+    config: dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Finding the model, the engine or the stored run that a setting names."""
 
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from trtflow import sources
@@ -8,8 +10,8 @@ from trtflow.artifacts import Context, Engine, Model, Settings
 from trtflow.flow import files
 from trtflow.flow.errors import TrtflowError, listed
 from trtflow.graph.facts import content_hash, facts_of, versions, weights_file
-from trtflow.manifest import open_engine
-from trtflow.result import FILE, Result
+from trtflow.manifest import open_engine, read_record
+from trtflow.result import FILE, SWEEP_FILE, Result
 
 DEMO = "builtin:demo"
 
@@ -40,7 +42,9 @@ def find_model(uri: str, settings: Settings, context: Context) -> Model:
         for name in (path.name, *facts.weights):
             files.link(path.parent / name, folder / name)
         path = folder / path.name
-    return Model(uri, path, content_hash(path, context), facts.weights, facts.inputs, facts.outputs)
+    return Model(
+        uri, path, content_hash(path, context), tuple(facts.weights), facts.inputs, facts.outputs
+    )
 
 
 def _write_demo(folder: Path) -> Path:
@@ -97,3 +101,57 @@ def find_result(reference: str, settings: Settings, context: Context) -> Result 
     path = Path(reference).expanduser()
     folder = path if path.is_dir() else path.parent
     return Result.read(folder) if path.exists() and (folder / FILE).exists() else None
+
+
+def require_result(reference: str, settings: Settings, context: Context) -> Result:
+    if result := find_result(reference, settings, context):
+        return result
+    raise TrtflowError(f'"{reference}" is neither a run\'s folder nor an MLflow run id or URI.')
+
+
+def results_in(sweep: Path) -> dict[str, Result]:
+    variants = read_record(sweep / SWEEP_FILE)["variants"]
+    folders = {variant["name"]: sweep / str(variant["number"]) for variant in variants}
+    return {
+        name: Result.read(folder) for name, folder in folders.items() if (folder / FILE).exists()
+    }
+
+
+def find_results(settings: Settings, context: Context, latest: int) -> dict[str, Result]:
+    """By name: the runs that `run` lists, a sweep standing for its variants; else the latest."""
+    references: list[str | None] = (
+        [*settings.run.strip("[]").split(",")] if settings.run else [None]
+    )
+    if settings.run and Path(settings.run).expanduser().exists():
+        references = [settings.run]
+    found: dict[str, Result] = {}
+    for reference in references:
+        for name, result in _results_of(reference and reference.strip(), settings, context, latest):
+            found[name if name not in found else f"{name} ({len(found)})"] = result
+    return found
+
+
+def _results_of(
+    reference: str | None, settings: Settings, context: Context, latest: int
+) -> Iterator[tuple[str, Result]]:
+    if reference and not (run_id := run_id_of(reference, settings)):
+        folder = Path(reference).expanduser().absolute()
+        if (folder / SWEEP_FILE).exists():
+            yield from results_in(folder).items()
+        else:
+            yield folder.name, require_result(reference, settings, context)
+        return
+    client = sources.client(store_of(settings), existing=True)
+    if reference:
+        parent = client.get_run(run_id)
+        query = f"tags.mlflow.parentRunId = '{parent.info.run_id}'"
+        runs = client.search_runs([parent.info.experiment_id], query, max_results=5000) or [parent]
+    else:
+        name = settings.tracking.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "trtflow")
+        experiment = client.get_experiment_by_name(name)
+        runs = (
+            client.search_runs([experiment.experiment_id], max_results=latest) if experiment else []
+        )
+    for run in runs:
+        if "trtflow.status" in run.data.tags:
+            yield run.info.run_name, require_result(run.info.run_id, settings, context)

@@ -14,7 +14,7 @@ from trtflow.flow.errors import TrtflowError
 T = TypeVar("T")
 FORMAT = 1
 ENGINE_NAMES = ("model.engine", "model.onnx")
-_adapter = functools.cache(TypeAdapter)
+_adapter: Any = functools.cache(TypeAdapter)
 
 
 def to_json(value: object) -> Any:
@@ -105,3 +105,11 @@ def copy_engine(engine: Engine, folder: Path, name: str | None = None) -> Engine
     write_manifest(copied)
     files.copy(engine.path, copied.path)
     return copied
+
+
+def set_aside(path: Path) -> Path:
+    """Give an engine and its manifest the name of a failed one."""
+    failed = path.with_name(path.name.replace(".", ".failed.", 1))
+    path.replace(failed)
+    manifest_path(path).replace(manifest_path(failed))
+    return failed

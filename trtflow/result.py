@@ -20,7 +20,7 @@ from trtflow.flow.errors import TrtflowError
 from trtflow.flow.hooks import StageRecord
 from trtflow.manifest import FORMAT, from_json, read_record, to_json, write_record
 
-FILE = "result.json"
+FILE, SWEEP_FILE = "result.json", "sweep.json"
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Failure:
     stage: str
     message: str
     interrupted: bool = False
+    transient: bool = False
+    """An accident, such as a kill or a full disk, so a resumed sweep tries again."""
 
     def __str__(self) -> str:
         return f"{self.stage}: {self.message}"
@@ -85,6 +87,7 @@ class Result:
     seconds: float = 0
     overrides: tuple[str, ...] = ()
     config: dict[str, Any] = field(default_factory=dict, repr=False)
+    recipe: dict[str, Any] | None = field(default=None, repr=False)
     environment: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
@@ -102,10 +105,21 @@ class Result:
     def read(cls, folder: Path | str) -> "Result":
         """The result in a run's folder, wherever that has been moved."""
         folder = Path(folder).absolute()
-        record = read_record(folder / FILE) | {"folder": folder}
+        record = read_record(folder / FILE)
+        record["folder"] = folder
         if record.get("engine"):
             record["engine"]["path"] = folder / record["engine"]["path"]
         return from_json(cls, record, folder / FILE)
+
+
+class Results(list[Result]):
+    """A sweep's results, in the order of its variants. `ok` is whether none failed."""
+
+    folder: Path
+    names: list[str]
+    best: Result | None
+    mlflow: Tracked | None
+    ok: bool
 
 
 class RunFailed(TrtflowError):

@@ -88,7 +88,9 @@ class Settings:
     precision: Annotated[Precision, AnyCase, "fp32 or fp16."] = "fp32"
     backend: Annotated[BackendName, AnyCase, "tensorrt, or onnxruntime on the CPU."] = "tensorrt"
     tensorrt: TensorRT = TensorRT()
-    device: Annotated[int, Field(ge=0), "Which GPU."] = 0
+    device: Annotated[
+        int, Field(ge=0), "Which GPU. A sweep spreads over all unless this is given."
+    ] = 0
     require_gpu: Annotated[bool, "Fail when there is no GPU."] = False
     cache: CacheSettings = CacheSettings()
     tracking: Tracking = Tracking()
@@ -97,8 +99,29 @@ class Settings:
         Field(pattern=r"^[^/:@]+(@[\w-]+)?$"),
         "NAME or NAME@ALIAS: put the verified engine in MLflow's registry.",
     ] = None
+    baseline: Annotated[str | None, "For the gate: a run's folder, id or models:/NAME@ALIAS."] = (
+        None
+    )
+    objective: Annotated[
+        Literal["latency", "throughput"], AnyCase, "What ranks variants: latency or throughput."
+    ] = "latency"
+    jobs: Annotated[
+        int | None, Field(ge=1), "Variants at once; by default, by cores and memory."
+    ] = None
+    resume: Annotated[str | None, "A sweep's folder, and nothing else: run what it lacks."] = None
+    shared_disk: Annotated[bool, "Every node of the cluster mounts this machine's output_dir."] = (
+        False
+    )
     output_dir: Annotated[Path, "Where runs, the cache and the MLflow store go."] = Path("outputs")
     seed: Annotated[int, Field(ge=0), "Seed of the random samples."] = 0
+
+    def local(self) -> dict[str, Any]:
+        """What a run that this one starts takes over from it."""
+        return {
+            "device": self.device,
+            "require_gpu": self.require_gpu,
+            "tracking": {"enabled": False},
+        }
 
     @property
     def kernel_cache(self) -> Path | Literal[False]:

@@ -1,18 +1,45 @@
 """The runtime's own code and needs, for places that have no trtflow installed."""
 
-import shutil
+import functools
+import io
+import zipfile
 from pathlib import Path
 
 from trtflow.artifacts import Manifest
 from trtflow.backends.tensorrt.library import requirement
 
-_NOT_NEEDED = shutil.ignore_patterns(
-    "__pycache__", "_shipped", "entry", "stages", "report", "measure"
-)
+LOADER = "trtflow_loader"
+_NOT_NEEDED = {"entry", "stages", "report", "measure", "sweeps"}
+_LOADER_CODE = '''\
+"""Makes trtflow's runtime importable from the archive beside this file, if none is installed."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).with_name("trtflow.zip")))
+
+from trtflow.runtime.loading import load
+from trtflow.tracking.flavor import _load_pyfunc
+'''
 
 
 def copy_runtime(folder: Path) -> None:
-    shutil.copytree(Path(__file__).parent, folder / "trtflow", ignore=_NOT_NEEDED)
+    """Two files, not fifty: each is a request to a tracking server."""
+    folder.mkdir(exist_ok=True)
+    (folder / "trtflow.zip").write_bytes(_archive())
+    (folder / f"{LOADER}.py").write_text(_LOADER_CODE)
+
+
+@functools.cache
+def _archive() -> bytes:
+    package, content = Path(__file__).parent, io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for file in sorted(package.rglob("*.py")):
+            if file.relative_to(package).parts[0] not in _NOT_NEEDED:
+                archive.writestr(
+                    f"trtflow/{file.relative_to(package).as_posix()}", file.read_bytes()
+                )
+    return content.getvalue()
 
 
 def requirements(manifest: Manifest) -> list[str]:

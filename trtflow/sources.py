@@ -3,6 +3,8 @@
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +32,43 @@ def store_uri(asked: str | None, output_dir: Path = Path("outputs")) -> str:
     return str(secrets.hide(uri))
 
 
-def client(store: str) -> Any:
+def sqlite_file(store: str) -> Path | None:
+    return Path(store.removeprefix("sqlite:///")) if store.startswith("sqlite:///") else None
+
+
+def client(store: str, *, existing: bool = False) -> Any:
+    if existing and (file := sqlite_file(store)) and not file.exists():
+        raise TrtflowError(
+            f"there is no MLflow store at {file}\n"
+            "  Say where it is:  tracking.uri=URI, or MLFLOW_TRACKING_URI"
+        )
     from mlflow import MlflowClient
 
-    return MlflowClient(secrets.reveal(store), secrets.reveal(store))
+    return MlflowClient(secrets.reveal_uri(store), secrets.reveal_uri(store))
+
+
+@contextmanager
+def _fetching(uri: str, store: str) -> Iterator[Any]:
+    opened = client(store, existing=True)
+    try:
+        yield opened
+    except Exception as error:
+        reason = secrets.scrub(" ".join(describe(error).split()))[:400]
+        raise TrtflowError(f"cannot fetch {uri} from {store}: {reason}") from None
+
+
+def _registered(client: Any, uri: str) -> tuple[Any, str] | None:
+    """The model version that a URI names, and the path within it."""
+    if match := re.fullmatch(r"models:/([^/@]+)@([^/]+)(/.*)?", uri):
+        return client.get_model_version_by_alias(match[1], match[2]), match[3] or ""
+    if match := re.fullmatch(r"models:/([^/@]+)/(\d+|latest)(/.*)?", uri):
+        number = match[2]
+        if number == "latest":
+            number = max(
+                int(v.version) for v in client.get_registered_model(match[1]).latest_versions
+            )
+        return client.get_model_version(match[1], number), match[3] or ""
+    return None
 
 
 def fetch_hub(uri: str, sibling: str | None = None) -> tuple[Path, str]:
@@ -55,22 +90,14 @@ def fetch_hub(uri: str, sibling: str | None = None) -> tuple[Path, str]:
 
 
 def fetch_mlflow(uri: str, folder: Path, store: str) -> Path:
-    if store.startswith("sqlite:///") and not Path(store.removeprefix("sqlite:///")).exists():
-        raise TrtflowError(
-            f"cannot fetch {uri}: there is no MLflow store at {store}\n"
-            "  Say where it is:  tracking.uri=URI, or MLFLOW_TRACKING_URI"
-        )
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-    from mlflow.artifacts import download_artifacts
+    with _fetching(uri, store) as client:
+        from mlflow.artifacts import download_artifacts
 
-    real = secrets.reveal(store)
-    try:
-        return Path(
-            download_artifacts(uri, dst_path=str(folder), tracking_uri=real, registry_uri=real)
-        )
-    except Exception as error:
-        reason = secrets.scrub(" ".join(describe(error).split()))[:400]
-        raise TrtflowError(f"cannot fetch {uri} from {store}: {reason}") from None
+        # Looked up here: MLflow's download would ask the process's global registry, not ours.
+        if found := _registered(client, uri):
+            uri = client.get_model_version_download_uri(found[0].name, found[0].version) + found[1]
+        return Path(download_artifacts(uri, dst_path=str(folder), tracking_uri=client.tracking_uri))
 
 
 def fetch_engine(uri: str, folder: Path, store: str) -> Path:
@@ -84,8 +111,6 @@ def run_id_of(uri: str, store: str) -> str | None:
     """The run that an MLflow URI comes from."""
     if match := re.match(r"runs:/([^/]+)", uri):
         return match[1]
-    if match := re.fullmatch(r"models:/([^/@]+)@([^/]+)/?", uri):
-        return str(client(store).get_model_version_by_alias(*match.groups()).run_id)
-    if match := re.fullmatch(r"models:/([^/@]+)/(\d+)/?", uri):
-        return str(client(store).get_model_version(*match.groups()).run_id)
-    return None
+    with _fetching(uri, store) as client:
+        found = _registered(client, uri)
+    return str(found[0].run_id) if found else None

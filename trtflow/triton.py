@@ -28,9 +28,9 @@ sys.path.insert(0, str(HERE / "code"))
 
 class TritonPythonModel:
     def initialize(self, args):
-        import trtflow
+        from trtflow_loader import load
 
-        self.engine = trtflow.load(HERE, device=int(args["model_instance_device_id"]))
+        self.engine = load(HERE, device=int(args["model_instance_device_id"]))
 
     def execute(self, requests):
         return [self.respond(request) for request in requests]

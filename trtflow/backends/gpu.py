@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trtflow.flow.errors import TrtflowError
+from trtflow.flow.quiet import Quiet
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Gpu:
     memory: int
     index: int = field(compare=False)
     uuid: str = field(compare=False)
+
+    def quiet(self) -> Quiet:
+        """Shared by every trtflow process of this user on this machine."""
+        return Quiet(self.uuid)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.capability})"
@@ -40,8 +45,20 @@ def require(index: int, purpose: str) -> Gpu:
     )
 
 
-@functools.cache
 def all_gpus() -> tuple[Gpu, ...]:
+    return _assumed[0] if _assumed else _discover()
+
+
+def assume(gpus: tuple[Gpu, ...]) -> None:
+    """Take a parent process's word: starting CUDA takes longer than a run that is cached."""
+    _assumed[:] = [gpus]
+
+
+_assumed: list[tuple[Gpu, ...]] = []
+
+
+@functools.cache
+def _discover() -> tuple[Gpu, ...]:
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError as error:

@@ -21,8 +21,10 @@ def run(
     """
     arguments = prepare(overrides)
     if arguments.flags:
-        raise TrtflowError("trtflow.run takes overrides, and no flags.")
+        raise TrtflowError("trtflow.run takes no flags. For -m, call trtflow.sweep.")
     job = Job.of(compose(arguments.overrides), arguments.overrides)
+    if job.settings.resume:
+        raise TrtflowError("to resume, call trtflow.sweep.")
     attached = list(hooks)
     if job.settings.tracking.enabled:
         Tracker.start()

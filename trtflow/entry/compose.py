@@ -1,18 +1,19 @@
 """From overrides to one config: pipeline, experiment, `config=` file, then the command line."""
 
+import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
-from hydra.core.utils import setup_globals
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf._utils import get_omega_conf_dumper
 from omegaconf.errors import OmegaConfBaseException
 
 from trtflow.entry.arguments import parse
@@ -154,18 +155,11 @@ def _resolve(tree: Tree) -> Tree:
     return resolved
 
 
-def to_yaml(tree: Any) -> str:
-    """YAML that `config=` reads back to the same values."""
-
-    def escaped(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: escaped(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [escaped(item) for item in value]
-        return value.replace("${", "\\${") if isinstance(value, str) else value
-
-    return str(
-        yaml.dump(
-            escaped(tree), Dumper=get_omega_conf_dumper(), sort_keys=False, allow_unicode=True
-        )
-    )
+@contextmanager
+def untouched_hydra() -> Iterator[None]:
+    """Launchers set Hydra's singletons, which may be serving the user's application."""
+    config, job = HydraConfig.instance().cfg, copy.deepcopy(JobRuntime().conf)
+    try:
+        yield
+    finally:
+        HydraConfig.instance().cfg, JobRuntime().conf = config, job

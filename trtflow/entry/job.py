@@ -5,6 +5,7 @@ import itertools
 import time
 import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,23 +19,24 @@ from trtflow.artifacts import (
     Model,
     Network,
     Profiles,
+    Recipe,
     Status,
     Validation,
 )
 from trtflow.entry.arguments import as_typed
-from trtflow.entry.compose import to_yaml
 from trtflow.entry.environment import environment
-from trtflow.entry.pipelines import Tree
+from trtflow.entry.pipelines import Tree, to_yaml
 from trtflow.entry.preflight import preflight
 from trtflow.flow import files, secrets
 from trtflow.flow.cache import Cache
-from trtflow.flow.errors import TrtflowError, describe
+from trtflow.flow.errors import Accident, TrtflowError, describe
 from trtflow.flow.hooks import Hook
+from trtflow.flow.quiet import Quiet
 from trtflow.flow.runner import Outcome, run_stages
 from trtflow.flow.stage import Stage
 from trtflow.flow.typed import check
 from trtflow.flow.wiring import wire
-from trtflow.manifest import manifest_path, to_json, write_manifest
+from trtflow.manifest import set_aside, to_json, write_manifest
 from trtflow.result import EngineFile, Failure, NetworkRecord, Result
 from trtflow.settings import Settings
 
@@ -50,7 +52,7 @@ class Job:
 
     @classmethod
     def of(cls, tree: Tree, overrides: Sequence[str]) -> "Job":
-        settings = Settings(**check(Settings, {k: v for k, v in tree.items() if k != "stages"}))
+        settings = settings_from(tree)
         stages = wire(tree["stages"], given=(Settings, Context))
         preflight(settings, stages)
         configs = dict(tree["stages"])
@@ -59,6 +61,10 @@ class Job:
             configs[stage.name] = {"_target_": None} | typed | configs[stage.name]
         config = to_json(settings) | {"stages": configs}
         return cls(config, tuple(map(as_typed, overrides)), settings, tuple(stages))
+
+
+def settings_from(tree: Tree) -> Settings:
+    return Settings(**check(Settings, {key: tree[key] for key in tree if key != "stages"}))
 
 
 def new_folder(output_dir: Path) -> Path:
@@ -75,7 +81,7 @@ def new_folder(output_dir: Path) -> Path:
     return folder
 
 
-def execute(job: Job, folder: Path, hooks: Sequence[Hook]) -> Result:
+def execute(job: Job, folder: Path, hooks: Sequence[Hook], quiet: Quiet | None = None) -> Result:
     settings, started = job.settings, time.time()
     files.write_text(folder / ".hydra" / "config.yaml", to_yaml(job.config))
     files.write_text(folder / ".hydra" / "overrides.yaml", to_yaml(job.overrides))
@@ -83,8 +89,9 @@ def execute(job: Job, folder: Path, hooks: Sequence[Hook]) -> Result:
     with Cache(home, settings.cache.max_gb * 1e9, enabled=settings.cache.enabled) as cache:
         for hook in hooks:
             hook.run_started(folder, job.config)
-        context = Context(folder, cache, hooks)
-        outcome = run_stages(job.stages, context, [settings])
+        context = Context(folder, cache, hooks, quiet)
+        with quiet.working() if quiet else nullcontext():
+            outcome = run_stages(job.stages, context, [settings])
         result = replace(
             _result(outcome, context),
             started=started,
@@ -108,36 +115,38 @@ def _result(outcome: Outcome, context: Context) -> Result:
     status: Status = "failed" if failure else engine.manifest.status if engine else "unverified"
     if engine and engine.path.is_relative_to(context.folder):
         engine = _settle(engine, status)
-    manifest, model, profiles = (
-        engine and engine.manifest,
-        outcome.get(Model),
-        outcome.get(Profiles),
-    )
-    return Result(
+    model, profiles = outcome.get(Model), outcome.get(Profiles)
+    result = Result(
         folder=context.folder,
         status=status,
         error=failure,
         stages=tuple(
             replace(r, reason=r.reason and secrets.scrub(r.reason)) for r in outcome.records
         ),
-        engine=engine
-        and EngineFile(
-            engine.path,
-            engine.sha256,
-            engine.bytes,
-            str(engine.manifest.library),
-            engine.manifest.precision,
-        ),
         validation=validation,
         benchmark=outcome.get(Benchmark),
-        model=model and replace(model, path=Path(model.path.name)),
-        data=validation.samples if validation else manifest and manifest.data,
-        network=network and NetworkRecord(network.inputs, network.outputs, network.operators),
-        profiles=manifest.profiles if manifest else profiles.items if profiles else None,
-        conversion=network.conversion if network else manifest and manifest.conversion,
+        model=replace(model, path=Path(model.path.name)) if model else None,
+        network=NetworkRecord(network.inputs, network.outputs, network.operators)
+        if network
+        else None,
+        profiles=profiles.items if profiles else None,
+        conversion=network.conversion if network else None,
         description=outcome.get(Description),
+        recipe=recipe.config if (recipe := outcome.get(Recipe)) else None,
         metrics=context.metrics,
         warnings=tuple(map(secrets.scrub, context.warnings)),
+    )
+    if engine is None:
+        return result
+    manifest = engine.manifest
+    return replace(
+        result,
+        engine=EngineFile(
+            engine.path, engine.sha256, engine.bytes, str(manifest.library), manifest.precision
+        ),
+        data=validation.samples if validation else manifest.data,
+        profiles=manifest.profiles,
+        conversion=manifest.conversion,
     )
 
 
@@ -146,13 +155,13 @@ def _failure(outcome: Outcome, folder: Path) -> Failure | None:
     if error is None:
         return None
     if isinstance(error, KeyboardInterrupt):
-        return Failure(stage, "interrupted.", interrupted=True)
+        return Failure(stage, "interrupted.", interrupted=True, transient=True)
     message = explain(error)
     if not isinstance(error, TrtflowError | OSError):
         log = folder / "traceback.log"
         files.write_text(log, secrets.scrub("".join(traceback.format_exception(error))))
         message += f"\n  Where it happened: {log}"
-    return Failure(stage, message)
+    return Failure(stage, message, transient=isinstance(error, Accident | OSError | MemoryError))
 
 
 def explain(error: BaseException) -> str:
@@ -169,9 +178,7 @@ def _settle(engine: Engine, status: Status) -> Engine:
     """Write the verdict into the manifest. A failed engine takes a name that no one will ship."""
     manifest, path = replace(engine.manifest, status=status), engine.path
     if status == "failed":
-        path = path.with_name(path.name.replace(".", ".failed.", 1))
-        engine.path.replace(path)
-        manifest_path(engine.path).replace(manifest_path(path))
+        path = set_aside(path)
     settled = Engine(path, manifest)
     write_manifest(settled)
     return settled

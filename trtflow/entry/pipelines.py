@@ -88,3 +88,23 @@ def read_pipeline(name: str, extending: tuple[Path, ...] = ()) -> list[Tree]:
     own = dict(read_yaml(path))
     base = own.pop("extends", None)
     return [*(read_pipeline(str(base), (*extending, path.resolve())) if base else []), own]
+
+
+def to_yaml(tree: Any) -> str:
+    """YAML that `config=` reads back to the same values."""
+
+    import yaml
+    from omegaconf._utils import get_omega_conf_dumper
+
+    def escaped(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: escaped(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [escaped(item) for item in value]
+        return value.replace("${", "\\${") if isinstance(value, str) else value
+
+    return str(
+        yaml.dump(
+            escaped(tree), Dumper=get_omega_conf_dumper(), sort_keys=False, allow_unicode=True
+        )
+    )

@@ -13,12 +13,14 @@ from trtflow.settings import Settings
 _USAGE = """\
 Turn an ONNX model into a verified, timed TensorRT engine, recorded in MLflow.
 
-usage: python -m trtflow [--cfg] [--version] [KEY=VALUE ...]
+usage: python -m trtflow [-m] [--cfg] [--version] [KEY=VALUE ...]
 
   python -m trtflow                                     a small built-in model
   python -m trtflow model=m.onnx '+dims.batch=[1,8,32]' precision=fp16
+  python -m trtflow -m model=m.onnx precision=fp32,fp16 +dims.batch=1,8,32
   python -m trtflow pipeline=verify --help              another pipeline's settings
 
+  -m               sweep over every combination of comma-separated values
   --cfg            print the composed config, and run nothing
   '~stages.NAME'   drop a stage;  +stages.NAME._target_=module.function  adds one"""
 

@@ -1,6 +1,7 @@
 """What the framework offers a stage that asks for it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 from trtflow.flow.cache import Cache
 from trtflow.flow.digest import digest
 from trtflow.flow.hooks import Hook
+from trtflow.flow.quiet import Quiet
 
 T = TypeVar("T")
 
@@ -19,6 +21,7 @@ class Context:
     folder: Path
     cache: Cache
     hooks: Sequence[Hook] = ()
+    quiet: Quiet | None = None
     warnings: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     cache_hits: list[bool] = field(default_factory=list)
@@ -35,6 +38,10 @@ class Context:
         if key not in self._memory:
             self._memory[key] = make()
         return self._memory[key]
+
+    def alone(self) -> AbstractContextManager[None]:
+        """Around a timing: the sweep's other variants on this machine pause."""
+        return self.quiet.alone() if self.quiet else nullcontext()
 
     def progress(self, text: str) -> None:
         for hook in self.hooks:

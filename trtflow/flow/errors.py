@@ -8,6 +8,10 @@ class TrtflowError(Exception):
     """A failure whose message says the cause and the remedy, so it needs no traceback."""
 
 
+class Accident(TrtflowError):
+    """A failure that the same run may not meet again, such as a crash or a lack of memory."""
+
+
 class InputError(TrtflowError, ValueError):
     """An engine was called with a wrong name, type or shape."""
 

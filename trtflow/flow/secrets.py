@@ -4,6 +4,7 @@ A secret is swapped for a placeholder as it enters, and swapped back only where 
 """
 
 import os
+import random
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +18,7 @@ _IN_URI = re.compile(
     rf"|([?&;][\w-]*{_WORDS}=)([^&;\s'\"]+)",
     re.IGNORECASE,
 )
-_PLACEHOLDER = re.compile(r"\*\*\*\d+")
+_PLACEHOLDER = re.compile(r"\*\*\*\d{6}")
 vault: dict[str, str] = {}
 
 
@@ -45,7 +46,8 @@ def _placeholder(secret: str) -> str:
     for placeholder, known in vault.items():
         if known == secret:
             return placeholder
-    placeholder = f"***{len(vault) + 1}"
+    # Not counted: one that an earlier process saved must not stand for a secret of this one.
+    placeholder = f"***{random.SystemRandom().randrange(10**5, 10**6)}"
     vault[placeholder] = secret
     return placeholder
 
@@ -58,6 +60,11 @@ def reveal(value: Any) -> Any:
     if isinstance(value, str):
         return _PLACEHOLDER.sub(lambda match: vault.get(match[0], match[0]), value)
     return value
+
+
+def reveal_uri(uri: str) -> str:
+    """Without its credentials if an earlier process hid them: the environment may have some."""
+    return re.sub(r"(?<=://)[^/@]*\*\*\*\d{6}@", "", reveal(uri))
 
 
 def scrub(text: str) -> str:

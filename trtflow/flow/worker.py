@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import IO, Any, Self
 
 from trtflow.flow import secrets
-from trtflow.flow.errors import TrtflowError, describe
+from trtflow.flow.errors import Accident, TrtflowError, describe
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from trtflow.flow.worker import serve; serve()"
 _replies: IO[bytes] | None = None
@@ -23,7 +23,7 @@ on_orphaned: list[Callable[[], None]] = []
 """What a worker does before it exits, when its parent closes it or dies."""
 
 
-class Crashed(TrtflowError):
+class Crashed(Accident):
     pass
 
 
@@ -40,7 +40,7 @@ class Worker:
             start_new_session=True,  # Ctrl-C is for the parent, which decides what stops
         )
         self._messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self._unanswered = 0
+        self._unanswered, self.killed = 0, False
         assert self._process.stdout
         threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
 
@@ -100,6 +100,8 @@ class Worker:
 
     def output(self) -> str:
         """What the worker has printed, native code included."""
+        if self._output.closed:
+            return ""
         self._output.seek(0)
         return secrets.scrub(self._output.read().decode(errors="replace"))
 
@@ -114,8 +116,22 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def kill(self) -> None:
+        self.killed = True
         self._process.kill()
+
+    def stop(self) -> None:
+        self.kill()
         self.close()
+
+    def memory(self) -> int:
+        import psutil
+
+        with suppress(psutil.Error):
+            return int(psutil.Process(self._process.pid).memory_info().rss)
+        return 0
 
 
 def report(text: str) -> None:

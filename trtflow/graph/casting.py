@@ -132,8 +132,10 @@ class _Rewrite:
             )
             assert home is not None
             if (weight := value.const_value) is not None:
-                lazy = ir.LazyTensor(lambda: self._tensor(weight), dtype, ir.Shape(weight.shape))
-                self.twins[value] = ir.val(name, dtype, weight.shape, const_value=lazy)
+                lazy = ir.LazyTensor(
+                    lambda: self._tensor(weight), dtype, ir.Shape(weight.shape.numpy())
+                )
+                self.twins[value] = ir.val(name, dtype, lazy.shape, const_value=lazy)
                 home.register_initializer(self.twins[value])
             else:
                 node = cast(value, dtype, name)

@@ -27,7 +27,8 @@ class Cuttable:
         model.CopyFrom(self._proto)
         graph = model.graph
         types = {info.name: info for info in (*graph.value_info, *graph.output)}
-        kept, lost, fed = [], set(), []
+        kept, fed = [], []
+        lost: set[str] = set()
         for node in graph.node:
             inner = [
                 each
@@ -55,6 +56,6 @@ class Cuttable:
             [types.get(name, onnx.ValueInfoProto(name=name)) for name in outputs],
         )
         for field in ("node", "input", "output", "value_info"):
-            graph.ClearField(field)  # type: ignore[arg-type]
+            graph.ClearField(field)
         graph.MergeFrom(cut)
         return model.SerializeToString()

@@ -24,7 +24,8 @@ class Facts:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     operators: dict[str, int]
-    weights: tuple[str, ...]
+    weights: dict[str, int]
+    """Each external file, and the size that it must have at least."""
     domains: dict[str, Domain]
     precision: str
 
@@ -47,11 +48,11 @@ def facts_of(path: Path, context: Context) -> Facts:
 
 def content_hash(path: Path, context: Context) -> str:
     """The hash of a graph with its external weights; without any, the file's own SHA-256."""
-    weights = [weights_file(path, name) for name in facts_of(path, context).weights]
+    weights = [weights_file(path, *each) for each in facts_of(path, context).weights.items()]
     return digest([path, *weights]) if weights else files.sha256(path)
 
 
-def weights_file(model: Path, name: str) -> Path:
+def weights_file(model: Path, name: str, size: int = 0) -> Path:
     path = model.parent / name
     # A hub's cache links both the model and its weights into one other folder.
     homes = (model.parent.resolve(), model.resolve().parent)
@@ -60,6 +61,8 @@ def weights_file(model: Path, name: str) -> Path:
     if not path.is_file():
         raise TrtflowError(f'{model} keeps its weights in "{name}", which is not beside it.')
     refuse_lfs_pointer(path)
+    if path.stat().st_size < size:
+        raise TrtflowError(f"{path} is cut short: {path.stat().st_size} of {size} bytes.")
     return path
 
 

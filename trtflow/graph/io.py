@@ -67,8 +67,6 @@ def load(path: Path) -> ir.Model:
             if name not in mapped:
                 mapped[name] = np.memmap(weights_file(path, name), np.uint8, "r")
             raw = np.asarray(mapped[name][start : start + tensor.nbytes])
-            if raw.size < tensor.nbytes:
-                raise TrtflowError(f'"{name}" is cut short: it ends inside "{value.name}".')
             if tensor.dtype.bitwidth < 8:
                 value.const_value = ir.PackedTensor(raw, tensor.dtype, shape=tensor.shape)
             else:
@@ -99,7 +97,12 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
         if tensor is not None and math.prod(tensor.shape.numpy()) > 1024:
             held[value] = tensor
             value.const_value = ir.ExternalTensor(
-                "unread", 0, 0, tensor.dtype, shape=ir.Shape(tensor.shape), name=value.name or ""
+                "unread",
+                0,
+                0,
+                tensor.dtype,
+                shape=ir.Shape(tensor.shape.numpy()),
+                name=value.name or "",
             )
     try:
         return ir.to_proto(model)

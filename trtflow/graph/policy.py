@@ -86,7 +86,7 @@ def _out_of_range(
         elif seen is None:
             continue
         elif value.name in seen:
-            record = seen[value.name]
+            record = seen[str(value.name)]
         else:
             return "no sample reaches it"
         if record.high > LARGEST:

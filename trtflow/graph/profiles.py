@@ -157,7 +157,7 @@ def _require_all(inputs: Sequence[Tensor], known: Mapping[str, Bounds], suggest:
         for axis, (size, dim) in enumerate(zip(tensor.shape, tensor.dims, strict=True)):
             if size >= 0 or dim in dims:
                 continue
-            if dim in known:
+            if dim and dim in known:
                 example[axis] = known[dim][1]
                 continue
             label = f'"{dim}"' if dim else f"at axis {axis}"

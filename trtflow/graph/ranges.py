@@ -59,7 +59,9 @@ def _save_tapped(path: Path, scratch: Path) -> tuple[Path, list[str]]:
         for tap, unreached in zip(
             taps, (np.float32(0), np.float32(0), np.array([-1])), strict=True
         ):
-            graph.outputs.append(_lift(tap.outputs[0], home, owners, ir.tensor(unreached)))
+            graph.outputs.append(
+                _lift(tap.outputs[0], home, owners, ir.tensor(np.array(unreached)))
+            )
     names = [str(value.name) for value in values]
     return io.save(model, scratch / "tapped.onnx", external=True), names
 

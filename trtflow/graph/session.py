@@ -1,6 +1,5 @@
 """Running a graph on ONNX Runtime's CPU provider."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,8 +7,6 @@ import numpy as np
 import onnxruntime as ort
 
 from trtflow.flow.errors import TrtflowError
-
-THREADS_VARIABLE = "TRTFLOW_CPU_THREADS"
 
 
 class CannotRun(TrtflowError):
@@ -20,7 +17,6 @@ class Session:
     def __init__(self, model: Path | bytes, *, optimize: bool = True, timed: bool = False) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = int(os.environ.get(THREADS_VARIABLE, 0))
         if not timed:
             # A check runs once a shape: holding memory or spinning only slows what runs beside it.
             options.enable_cpu_mem_arena = False

@@ -25,7 +25,7 @@ def operations(model: ir.Model, seen: Mapping[str, Seen]) -> dict[str, int]:
 
     def shape(value: ir.Value | None) -> Shape:
         if value is not None and value.name in seen:
-            return seen[value.name].shape
+            return seen[str(value.name)].shape
         dims = value.shape or () if value is not None else ()
         return tuple(dim if isinstance(dim, int) else 1 for dim in dims)
 
@@ -61,7 +61,7 @@ def arithmetic_shares(model: ir.Model, counts: Mapping[str, int]) -> dict[str, f
     sizes: Counter[str] = Counter()
     for node in model.graph.all_nodes():
         if node.name in counts and (precision := precision_of(node)):
-            sizes[precision] += counts[node.name]
+            sizes[precision] += counts[str(node.name)]
     return _shares(sizes)
 
 

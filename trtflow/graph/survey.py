@@ -28,7 +28,8 @@ def survey(path: Path) -> Facts:
     infer_types(model)
     graph = model.graph
     tensors = [value.const_value for value in io.initializers(model)]
-    weights = {str(t.location) for t in tensors if isinstance(t, ir.ExternalTensor)}
+    external = [t for t in tensors if isinstance(t, ir.ExternalTensor)]
+    ends = sorted((str(t.location), (t.offset or 0) + t.nbytes) for t in external)
     operators = Counter(node.op_type for node in graph.all_nodes())
     for value in graph.inputs:
         if isinstance(value.type, ir.TensorType) and value.shape is None:
@@ -37,7 +38,7 @@ def survey(path: Path) -> Facts:
         inputs=tuple(_tensor(index, value) for index, value in enumerate(graph.inputs)),
         outputs=tuple(_tensor(index, value) for index, value in enumerate(graph.outputs)),
         operators=dict(operators.most_common()),
-        weights=tuple(sorted(weights)),
+        weights=dict(ends),
         domains={str(value.name): _domain(value) for value in graph.inputs},
         precision=_precision(model),
     )

@@ -8,11 +8,11 @@ from trtflow.artifacts import Validation
 from trtflow.flow.typed import locate
 
 TOLERANCES = {"fp32": 0.005, "fp16": 0.01, "bf16": 0.05}
-_BUILT_IN = ("top1", "cosine")
+BUILT_IN_METRICS = ("top1", "cosine")
 
 
 def metric_function(name: str) -> Callable[..., Any]:
-    return locate(f"trtflow.measure.metrics.{name}" if name in _BUILT_IN else name)
+    return locate(f"trtflow.measure.metrics.{name}" if name in BUILT_IN_METRICS else name)
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,21 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from trtflow.artifacts import Corner, Model, Profile, Profiles, Shape, Tensor, spell
+from trtflow.artifacts import (
+    Context,
+    Corner,
+    Model,
+    Profile,
+    Profiles,
+    Settings,
+    Shape,
+    Tensor,
+    spell,
+)
 from trtflow.flow.errors import TrtflowError
-from trtflow.graph.facts import Domain
+from trtflow.graph.facts import Domain, facts_of
 from trtflow.measure import synthetic
-from trtflow.measure.data import Arrays, Data, Record, as_input
+from trtflow.measure.data import Arrays, Data, Record, as_input, data_of
 
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 _OTHER_NAME = re.compile(r"seq|len|time|frame|token|step|node|edge|point|^t$", re.IGNORECASE)
@@ -238,3 +248,10 @@ def output_axis(inputs: Sequence[Tensor], output: Tensor, shape: Shape, count: i
 
 def _with(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def cases_for(
+    model: Model, built: Sequence[Tensor], profiles: Profiles, settings: Settings, context: Context
+) -> Cases:
+    domains = facts_of(model.path, context).domains
+    return Cases(model, built, domains, profiles, data_of(settings, context), settings.seed)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -35,7 +35,8 @@ def summarize(times: Sequence[float]) -> Timing:
     quartiles = np.percentile(ms, (25, 75))
     variation = float(quartiles[1] - quartiles[0]) / 1.349 / median if median else 0.0
     figures = (median, ms.mean(), ms.min(), ms.max(), p90, p95, p99, low, high, variation)
-    return Timing(*(round(float(figure), 6) for figure in figures), runs=len(ms))  # type: ignore[misc]
+    fields: list[Any] = [round(float(figure), 6) for figure in figures]
+    return Timing(*fields, len(ms))  # type: ignore[call-arg]
 
 
 def time_calls(call: Callable[[], object], seconds: float) -> list[float]:

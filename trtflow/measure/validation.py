@@ -51,7 +51,7 @@ def compare(
                 unchecked.append(spell_shapes(case.shapes))
                 break
             right = _nearest(cases, case, got, right, reference, tolerance)
-            _add(tallies.values(), cases, case, got, right)
+            add_outputs(tallies.values(), cases, case, got, right)
             if metric and all(got[name].shape == value.shape for name, value in right.items()):
                 scores[case.generated].append((float(metric(got, right)), len(case.rows)))
         else:
@@ -90,7 +90,9 @@ def _with_references(
         pool.shutdown(cancel_futures=True)
 
 
-def _add(tallies: Iterable[Tally], cases: Cases, case: Case, got: Arrays, right: Arrays) -> None:
+def add_outputs(
+    tallies: Iterable[Tally], cases: Cases, case: Case, got: Arrays, right: Arrays
+) -> None:
     for tally, tensor in zip(tallies, cases.model.outputs, strict=True):
         axis = output_axis(cases.inputs, tensor, right[tensor.name].shape, len(case.rows))
         labels: Sequence[str] = case.rows or ("an empty batch",)
@@ -104,7 +106,7 @@ def _nearest(
 
     def passes() -> bool:
         tallies = [Tally(tensor.name) for tensor in cases.model.outputs]
-        _add(tallies, cases, case, got, right)
+        add_outputs(tallies, cases, case, got, right)
         return all(tally.result().error <= tolerance for tally in tallies)
 
     if not reference.has_choices or passes():

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from trtflow.flow.errors import TrtflowError
+from trtflow.flow.errors import Accident, TrtflowError
 
 # Freeing waits for the whole device, which would break a capture in another thread.
 exclusive = threading.RLock()
 
 
-class CudaError(TrtflowError):
+class CudaError(Accident):
     pass
 
 
@@ -28,6 +28,10 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def is_pinned(address: int) -> bool:
+    return not cu.cuMemHostGetDevicePointer(address, 0)[0]
+
+
 class Device:
     """`with device:` makes its primary context current, and then puts the caller's back.
 
@@ -36,6 +40,7 @@ class Device:
 
     def __init__(self, index: int) -> None:
         self.index = index
+        check(cu.cuInit(0))
         self.context = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(index))))
 
     def __enter__(self) -> None:
@@ -43,10 +48,6 @@ class Device:
 
     def __exit__(self, *_: object) -> None:
         cu.cuCtxPopCurrent()
-
-    def free_memory(self) -> int:
-        with self:
-            return int(cu.cuMemGetInfo()[1])
 
 
 device = functools.cache(Device)

@@ -41,6 +41,9 @@ class Framework(Protocol):
 
     def empty(self, shape: Shape, dtype: str, device: int) -> tuple[Any, int]: ...
 
+    def capsule(self, array: Any) -> Any:
+        """With no synchronization: the engine's work is put in order on the array's stream."""
+
     def current_stream(self, device: int) -> int: ...
 
 
@@ -60,7 +63,11 @@ class _Torch:
         return array, array.data_ptr()
 
     def current_stream(self, device: int) -> int:
-        return int(self._torch.cuda.current_stream(device).cuda_stream)
+        # What PyTorch's own compiler calls: the public form takes twenty times as long.
+        return int(self._torch._C._cuda_getCurrentRawStream(device))
+
+    def capsule(self, array: Any) -> Any:
+        return self._torch.to_dlpack(array)
 
 
 class _CuPy:
@@ -80,6 +87,9 @@ class _CuPy:
     def current_stream(self, device: int) -> int:
         return int(self._cupy.cuda.get_current_stream(device).ptr)
 
+    def capsule(self, array: Any) -> Any:
+        return array.__dlpack__(stream=-1)
+
 
 @functools.cache
 def framework_of(kind: type) -> Framework | None:
@@ -94,8 +104,7 @@ class GpuArray:
 
     def __init__(self, array: Any, framework: Framework, dtype: str | None = None) -> None:
         self.framework, self.array = framework, framework.dense(array, dtype)
-        # -1: no synchronization. The engine's work is put in order on the array's own stream.
-        capsule = self.array.__dlpack__(stream=-1)
+        capsule = framework.capsule(self.array)
         tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
         self.address: int = tensor.data + tensor.byte_offset
         self.shape: Shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()

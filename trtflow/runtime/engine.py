@@ -53,15 +53,20 @@ class TensorRTEngine(LoadedEngine):
         with self._device:
             if on_gpu:
                 return self._call_on_gpu(arrays, shapes, on_gpu, profile, chosen)
-            return self._finish(self._start(arrays, shapes, profile, chosen))
+            return self._finish(self._start(arrays, shapes, profile, chosen, borrow=True))
 
     def _start(
-        self, arrays: list[Any], shapes: Shapes, profile: int | None, stream: cuda.Stream | None
+        self,
+        arrays: list[Any],
+        shapes: Shapes,
+        profile: int | None,
+        stream: cuda.Stream | None,
+        borrow: bool = False,
     ) -> Started:
         slot = self._pool.take(shapes, profile)
         stream = stream or slot.stream
         try:
-            slot.upload(arrays, stream)
+            slot.upload(arrays, stream, borrow=borrow)
             slot.launch(stream)
             return slot, stream, slot.download(stream)
         except BaseException:
@@ -173,7 +178,8 @@ class TensorRTEngine(LoadedEngine):
         with self._device, closing(Slot(self.native, self._device, index, dedicated=True)) as slot:
             slot.bind(shapes)
             slot.upload(arrays, slot.stream)
-            return slot.context.time_layers(slot.stream.handle, runs)
+            with self.native.lock:
+                return slot.context.time_layers(slot.stream.handle, runs)
 
     def context(self, strategy: Strategy = "static") -> ExpertContext:
         """An execution context of the caller's own, with no buffers and no graph."""
@@ -200,7 +206,6 @@ class TensorRTEngine(LoadedEngine):
             self._release()
             with self._device, cuda.exclusive:
                 del self._native, self._kernels
-                self._pool.forget_engine()
 
 
 def _release(device: cuda.Device, pool: Pool, kernels: KernelFile | None) -> None:

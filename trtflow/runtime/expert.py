@@ -25,6 +25,7 @@ class ExpertContext:
             raise InputError(unknown("allocation strategy", strategy, typing.get_args(Strategy)))
         self.allocation_strategy, self._device = strategy, device
         self._has_memory = strategy != "user_managed"
+        self._lock = engine.lock
         with device:
             self._context = engine.context(strategy, specialize=True)
 
@@ -33,15 +34,15 @@ class ExpertContext:
         return self._context.profile
 
     def set_profile(self, index: int, stream: Any) -> None:
-        with self._device:
+        with self._device, self._lock:
             self._context.set_profile(index, stream_handle(stream))
 
     def set_input_shape(self, name: str, shape: Shape) -> None:
-        with self._device:
+        with self._device, self._lock:
             self._context.set_input_shape(name, shape)
 
     def get_tensor_shape(self, name: str) -> Shape:
-        with self._device:
+        with self._device, self._lock:
             return self._context.get_tensor_shape(name)
 
     def set_tensor_address(self, name: str, address: int) -> None:
@@ -52,22 +53,22 @@ class ExpertContext:
 
     def device_memory_size(self) -> int:
         """The bytes that the current shapes need. Ask again after every change of shape."""
-        with self._device:
+        with self._device, self._lock:
             return self._context.device_memory_size()
 
     def set_device_memory(self, address: int, size: int) -> None:
-        with self._device:
+        with self._device, self._lock:
             self._context.set_device_memory(address, size)
         self._has_memory = True
 
     def enqueue(self, stream: Any) -> None:
         if not self._has_memory:
             raise InputError("a user_managed context needs set_device_memory first.")
-        with self._device:
+        with self._device, self._lock:
             self._context.enqueue(stream_handle(stream))
 
     def close(self) -> None:
-        with self._device, cuda.exclusive:
+        with self._device, self._lock, cuda.exclusive:
             vars(self).pop("_context", None)
 
     def __enter__(self) -> Self:

@@ -1,8 +1,8 @@
 """Which shapes get a slot of their own, within a bound.
 
-A dedicated slot takes tens of milliseconds to make and some hundreds to specialize, so a shape
-earns one by recurring, and it is made in the background. Meanwhile, and for rare shapes, calls go
-to general slots. When the pool is full, a shape displaces only one that is far less used.
+A dedicated slot takes tens of milliseconds to make, and some hundreds if its kernels are new, so a
+shape earns one by recurring. Until then it goes to a general slot. When the pool is full, a shape
+displaces only one that is far less used.
 """
 
 import threading
@@ -18,7 +18,7 @@ from trtflow.runtime.base import Shapes
 from trtflow.runtime.slot import Addresses, Slot
 
 Key = tuple[Shapes, int | None, Addresses | None]
-_MISSES_TO_EARN = 4
+_MISSES_TO_EARN = 8
 _MOST_OF_A_KIND = 8  # slots for one shape, and idle general slots of one profile
 _MOST_ADDRESS_SETS = 4
 _MOST_REMEMBERED, _HALF_LIFE = 4096, 20_000
@@ -35,7 +35,7 @@ class _Demand:
 
 
 class Pool:
-    """Use it with the CUDA context current. `take` never waits for another caller."""
+    """Use it with the CUDA context current. `take` never waits for another caller's slot."""
 
     def __init__(
         self,
@@ -45,22 +45,20 @@ class Pool:
         max_graphs: int,
         max_memory: int,
     ) -> None:
-        self._engine, self._device, self._choose_profile = engine, device, choose_profile
+        self._engine: NativeEngine | None = engine
+        self._device, self._choose_profile = device, choose_profile
+        self._one_shape = [profile.is_one_shape for profile in engine.profiles]
         self._max_graphs, self._max_memory = max_graphs, max_memory
         self._lock = threading.Lock()
         self._demands: dict[Key, _Demand] = {}
         self._served: dict[Key, _Demand] = {}  # those that have dedicated slots
         self._general: defaultdict[int, list[Slot]] = defaultdict(list)
         self._address_sets: Counter[Shapes] = Counter()
+        self._evicted: list[Slot] = []
         self._calls = self.graphs = self.memory = 0
-        self._maker: threading.Thread | None = None
-        self._closed = False
 
     def take(self, shapes: Shapes, profile: int | None, addresses: Addresses | None = None) -> Slot:
         with self._lock:
-            if self._closed:
-                raise TrtflowError("this engine is closed.")
-            engine = self._engine
             self._calls += 1
             if self._calls > _HALF_LIFE or len(self._demands) > _MOST_REMEMBERED:
                 self._age()
@@ -70,18 +68,25 @@ class Pool:
                 if demand.idle:
                     return demand.idle.pop()
                 demand.misses += 1
-                # One shape needs no specializing, so a general slot would cost as much to make.
-                at_once = not where and engine.profiles[demand.profile].is_one_shape
-                earned = demand.misses >= _MISSES_TO_EARN and self._maker is None
-                admitted = (at_once or earned) and self._admit(demand)
-                if admitted and not at_once:
-                    self._maker = threading.Thread(target=self._make_aside, args=[demand])
-                    self._maker.start()
-            idle = self._general[demand.profile]
-            slot = self._take_general(idle, shapes) if not (admitted and at_once) else None
-        if admitted and at_once:
-            return self._make(demand, rehearse=False)
-        slot = slot or Slot(engine, self._device, demand.profile, dedicated=False)
+                if admitted := self._has_earned(demand) and self._admit(demand):
+                    break
+        if admitted:
+            with suppress(cuda.CudaError):  # short of memory, a general slot may still serve
+                return self._make(demand)
+        return self._take_general(shapes, demand.profile, addresses)
+
+    def _has_earned(self, demand: _Demand) -> bool:
+        if self._one_shape[demand.profile] and not demand.key[2]:
+            return demand.misses > 0  # a general slot would cost as much to make
+        # A second slot for a shape only lets callers overlap, so it must be missed often.
+        return demand.misses >= max(_MISSES_TO_EARN, demand.uses // 4 if demand.slots else 0)
+
+    def _take_general(self, shapes: Shapes, profile: int, addresses: Addresses | None) -> Slot:
+        with self._lock:
+            idle = self._general[profile]
+            matching = (index for index, slot in enumerate(idle) if slot.shapes == shapes)
+            slot = idle.pop(next(matching, -1)) if idle else None
+        slot = slot or self._new_slot(profile, dedicated=False)
         try:
             if slot.shapes != shapes:
                 slot.bind(shapes)
@@ -91,15 +96,10 @@ class Pool:
             raise
         return slot
 
-    @staticmethod
-    def _take_general(idle: list[Slot], shapes: Shapes) -> Slot | None:
-        matching = (index for index, slot in enumerate(idle) if slot.shapes == shapes)
-        return idle.pop(next(matching, -1)) if idle else None
-
     def give(self, slot: Slot) -> None:
         with self._lock:
             idle = slot.home.idle if slot.dedicated else self._general[slot.profile]
-            if not self._closed and len(idle) < _MOST_OF_A_KIND:
+            if self._engine and len(idle) < _MOST_OF_A_KIND:
                 idle.append(slot)
                 return
         slot.close()
@@ -107,19 +107,20 @@ class Pool:
     def dedicate(self, shapes: Shapes, profile: int | None, count: int = 1) -> None:
         """Give these shapes `count` dedicated slots now, as far as the bounds allow."""
         while True:
-            if maker := self._maker:
-                maker.join()
             with self._lock:
                 demand = self._demand((shapes, profile, None))
                 if demand.slots >= count or not self._admit(demand, insist=True):
                     return
-            self.give(self._make(demand, rehearse=True))
+            slot = self._make(demand)
+            try:
+                slot.rehearse()
+            finally:
+                self.give(slot)
 
     def _demand(self, key: Key) -> _Demand:
         demand = self._demands.get(key)
         if demand is None:
-            profile = self._choose_profile(key[0], key[1])
-            demand = self._demands[key] = _Demand(key, profile)
+            demand = self._demands[key] = _Demand(key, self._choose_profile(key[0], key[1]))
         return demand
 
     def _age(self) -> None:
@@ -134,7 +135,7 @@ class Pool:
     def _admit(self, demand: _Demand, insist: bool = False) -> bool:
         """Reserve room for one more dedicated slot."""
         shapes, _, addresses = demand.key
-        if self._closed or demand.slots >= _MOST_OF_A_KIND:
+        if demand.slots >= _MOST_OF_A_KIND:
             return False
         if addresses and self._address_sets[shapes] >= _MOST_ADDRESS_SETS:
             return False
@@ -142,12 +143,11 @@ class Pool:
             spare = [each for each in self._served.values() if each.idle and each is not demand]
             coldest = min(spare, key=lambda each: each.uses / each.slots, default=None)
             share = demand.uses / (demand.slots + 1)
-            if not coldest or not (insist or share > 2 * coldest.uses / coldest.slots + 8):
+            if not coldest or not (insist or share > 2 * coldest.uses / coldest.slots + 16):
                 return False
-            slot = coldest.idle.pop()
-            self.memory -= slot.device_bytes
+            self._evicted.append(coldest.idle.pop())
+            self.memory -= self._evicted[-1].device_bytes
             self._count(coldest, -1)
-            slot.close()
         demand.misses = 0
         self._count(demand, +1)
         return True
@@ -161,13 +161,17 @@ class Pool:
         if demand.key[2]:
             self._address_sets += Counter({demand.key[0]: change})
 
-    def _make(self, demand: _Demand, *, rehearse: bool) -> Slot:
+    def _new_slot(self, profile: int, *, dedicated: bool) -> Slot:
+        if (engine := self._engine) is None:
+            raise TrtflowError("this engine is closed.")
+        return Slot(engine, self._device, profile, dedicated=dedicated)
+
+    def _make(self, demand: _Demand) -> Slot:
+        self._close(self._evicted)
         slot = None
         try:
-            slot = Slot(self._engine, self._device, demand.profile, dedicated=True)
+            slot = self._new_slot(demand.profile, dedicated=True)
             slot.bind(demand.key[0])
-            if rehearse:
-                slot.rehearse()
             slot.read_from(demand.key[2])
         except BaseException:
             if slot:
@@ -181,25 +185,16 @@ class Pool:
             self.memory += slot.device_bytes
         return slot
 
-    def _make_aside(self, demand: _Demand) -> None:
-        try:
-            # A shape that can't have a slot, as when memory is short, goes on in general ones.
-            with self._device, suppress(TrtflowError):
-                self.give(self._make(demand, rehearse=True))
-        finally:
-            self._maker = None
-
-    def close(self) -> None:
-        """Slots in use are closed as they come back."""
+    def _close(self, *lists: list[Slot]) -> None:
+        """Outside the lock, since closing may wait for another caller's compilation."""
         with self._lock:
-            self._closed, maker = True, self._maker
-            lists = [*self._general.values(), *(demand.idle for demand in self._served.values())]
             slots = [idle.pop() for idle in lists for _ in range(len(idle))]
-        if maker and maker is not threading.current_thread():
-            maker.join()
         for slot in slots:
             slot.close()
 
-    def forget_engine(self) -> None:
-        """Its weights are freed once the last call in flight has ended."""
-        del self._engine
+    def close(self) -> None:
+        """Slots in use are closed as they come back, and the engine's weights with the last."""
+        with self._lock:
+            self._engine = None
+            lists = [*self._general.values(), *(demand.idle for demand in self._served.values())]
+        self._close(self._evicted, *lists)

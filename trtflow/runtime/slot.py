@@ -57,7 +57,9 @@ class Slot:
         self._outputs = [each for each in engine.bindings if each.mode == "output"]
         self.context = engine.context("user_managed", specialize=dedicated)
         self.stream, self._done = cuda.Stream(), cuda.Event()
-        self.context.set_profile(profile, self.stream.handle)
+        self._lock = engine.lock
+        with self._lock:
+            self.context.set_profile(profile, self.stream.handle)
         self.stream.synchronize()
         self._scratch, self._in, self._out = cuda.Memory(), cuda.Memory(), cuda.Memory()
         self._staging, self._landing = cuda.Pinned(), cuda.Pinned()
@@ -77,6 +79,10 @@ class Slot:
 
     def bind(self, shapes: Shapes) -> None:
         self._wait()
+        with self._lock:
+            self._bind(shapes)
+
+    def _bind(self, shapes: Shapes) -> None:
         self.shapes, context = None, self.context
         for tensor, shape in zip(self._inputs, shapes, strict=True):
             if tensor.is_shape_tensor:
@@ -129,7 +135,7 @@ class Slot:
     def rehearse(self) -> None:
         """Run on zeros, so that the kernels of this shape are compiled before a caller waits."""
         self.stream.zero(self._in.address, self.in_size)
-        self.context.enqueue(self.stream.handle)
+        self.launch(self.stream)
         self.stream.synchronize()
 
     def _wait(self) -> None:
@@ -144,18 +150,20 @@ class Slot:
             self._staged = [place.view(self._staging.array) for place in self._in_places]
         return self._staged
 
-    def upload(self, arrays: Sequence[Any], stream: cuda.Stream) -> None:
-        """Send the host arrays among `arrays`. The caller may reuse them once this returns."""
+    def upload(self, arrays: Sequence[Any], stream: cuda.Stream, *, borrow: bool = False) -> None:
+        """Send the host arrays among `arrays`.
+
+        The caller may reuse them once this returns; with `borrow`, only once the stream is done.
+        """
         staged, start = self._stage(), 0
         for index, array in enumerate(arrays):
             place = self._in_places[index]
             on_gpu = type(array) is GpuArray
-            if on_gpu or place.size >= transfer.PARALLEL_FROM:
+            if on_gpu or place.size >= transfer.ALONE_FROM:
                 self.send(stream, start, place.offset)
-                start = place.offset + place.size
+                start, target = place.offset + place.size, self._in.address + place.offset
                 if not on_gpu:
-                    target = self._in.address + place.offset
-                    transfer.upload_in_pieces(self._device, stream, target, staged[index], array)
+                    transfer.upload(self._device, stream, target, staged[index], array, borrow)
             elif not self._inputs[index].is_shape_tensor:
                 staged[index][...] = array
         self.send(stream, start, self.in_size)
@@ -169,14 +177,13 @@ class Slot:
         if self.graph:
             stream.launch(self.graph)
             return
-        self.context.enqueue(stream.handle)
-        # Captured here and not by the thread that prepared the slot: a capture makes a
-        # device-wide synchronization fail, and the caller's thread may be doing one.
-        if self._may_capture and not self._irregular:
-            self._may_capture = False
-            stream.synchronize()
-            if self.context.can_capture(self.stream.handle):
-                self.graph = self.stream.capture(lambda: self.context.enqueue(self.stream.handle))
+        with self._lock:
+            self.context.enqueue(stream.handle)
+            if self._may_capture and not self._irregular:
+                self._may_capture, own = False, self.stream
+                stream.synchronize()
+                if self.context.can_capture(own.handle):
+                    self.graph = own.capture(lambda: self.context.enqueue(own.handle))
 
     def download(self, stream: cuda.Stream) -> Outputs | None:
         """Start the copy back. Gives the arrays that it fills, if the caller can keep those."""
@@ -253,10 +260,12 @@ class Slot:
         with suppress(cuda.CudaError):
             self._wait()
         self.settle(self.stream)
-        with cuda.exclusive:
+        with self._lock, cuda.exclusive:
             if self.graph:
                 self.graph.close()
             del self.context
         memories = (self._scratch, self._in, self._out, self._staging, self._landing)
-        for resource in (*memories, *self._grown.values(), self._done, self.stream):
-            resource.close()
+        for memory in (*memories, *self._grown.values()):
+            memory.close()
+        self._done.close()
+        self.stream.close()

@@ -10,9 +10,10 @@ import numpy as np
 
 from trtflow.runtime import cuda
 
-PARALLEL_FROM = 2**22  # below 4 MiB, waking threads costs more than they save
+ALONE_FROM = 2**18  # below 256 KiB, inputs travel together
+_PARALLEL_FROM = 2**22  # below 4 MiB, waking threads costs more than they save
 LEASE_FROM = 2**16  # below 64 KiB, a copy costs less than a lease
-_PIECE, _THREADS = 2**21, 8
+_PIECE, _THREADS = 2**21, 5
 _MOST_LENT_BYTES, _MOST_LENT_OF_A_SIZE = 2**29, 16
 
 Job = tuple[Callable[[], None], "queue.SimpleQueue[BaseException | None]"]
@@ -36,7 +37,29 @@ def _help() -> None:
         del work  # or it would keep the caller's array alive
 
 
-def upload_in_pieces(
+def upload(
+    device: cuda.Device,
+    stream: cuda.Stream,
+    target: int,
+    staging: np.ndarray,
+    source: np.ndarray,
+    borrow: bool,
+) -> None:
+    """With `borrow`, the source may be read until the stream has got this far."""
+    small = source.nbytes < _PARALLEL_FROM
+    if borrow and source.flags.c_contiguous:
+        address = source.__array_interface__["data"][0]
+        if small or cuda.is_pinned(address):  # the driver's own staging is the quicker one there
+            stream.upload(target, address, source.nbytes)
+            return
+    if small:
+        staging[...] = source
+        stream.upload(target, staging.ctypes.data, source.nbytes)
+    else:
+        _upload_in_pieces(device, stream, target, staging, source)
+
+
+def _upload_in_pieces(
     device: cuda.Device, stream: cuda.Stream, target: int, staging: np.ndarray, source: np.ndarray
 ) -> None:
     """Several threads copy into pinned memory, and each piece goes on while the next is copied."""

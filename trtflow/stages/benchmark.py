@@ -1,10 +1,10 @@
+from contextlib import nullcontext
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from trtflow.artifacts import Benchmark, Context, Engine, Model, Settings, Skipped
 from trtflow.backends import gpu
-from trtflow.graph.facts import facts_of
 
 
 def benchmark(
@@ -17,7 +17,7 @@ def benchmark(
         tuple[Literal["min", "opt", "max"], ...], Field(min_length=1), "The corners to time."
     ] = ("min", "opt", "max"),
     warmup: Annotated[float, Field(ge=0), "Seconds of untimed calls at each shape."] = 0.2,
-    seconds: Annotated[float, Field(gt=0), "Seconds of timed calls at each shape."] = 1.0,
+    seconds: Annotated[float, Field(gt=0), "Seconds of timed calls at each shape."] = 0.5,
     layers: Annotated[bool, "Time each layer too, under its ONNX nodes' names."] = False,
 ) -> Benchmark:
     """Time the engine through the runtime that `trtflow.load` gives."""
@@ -25,15 +25,15 @@ def benchmark(
     if engine.manifest.backend == "tensorrt" and device is None:
         raise Skipped("there is no GPU")
     from trtflow.measure import runners, timing
-    from trtflow.measure.cases import Cases, batch_size
-    from trtflow.measure.data import data_of
+    from trtflow.measure.cases import batch_size, cases_for
 
     if layers and not device:
         context.warn("benchmark.layers: ONNX Runtime's layers are not timed.")
-    domains, data = facts_of(model.path, context).domains, data_of(settings, context)
-    cases = Cases(model, engine.manifest.inputs, domains, engine.profiles, data, settings.seed)
+    cases = cases_for(model, engine.manifest.inputs, engine.profiles, settings, context)
     points = []
-    with runners.open_engine(engine, settings) as loaded:
+    context.progress("waiting for a quiet machine")
+    gpu_alone = device.quiet().alone() if device else nullcontext()
+    with context.alone(), gpu_alone, runners.open_engine(engine, settings) as loaded:
         for corner in engine.profiles.corners(at):
             context.progress(str(corner))
             inputs, batch = (

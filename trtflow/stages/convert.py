@@ -2,7 +2,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtflow.artifacts import Context, Conversion, Model, Network, Profiles, Settings, Skipped
-from trtflow.graph.facts import content_hash, facts_of, versions
+from trtflow.graph.facts import content_hash, versions
 
 
 def convert(
@@ -14,11 +14,9 @@ def convert(
     if network.precision != "fp32":
         raise Skipped(f"the model is already {network.precision}")
     from trtflow.measure.calibration import Calibration
-    from trtflow.measure.cases import Cases
-    from trtflow.measure.data import data_of
+    from trtflow.measure.cases import cases_for
 
-    domains, data = facts_of(model.path, context).domains, data_of(settings, context)
-    samples = Calibration(Cases(model, network.inputs, domains, profiles, data, settings.seed))
+    samples = Calibration(cases_for(model, network.inputs, profiles, settings, context))
 
     def rewrite(folder: Path) -> tuple[Path, Conversion, str | None]:
         from trtflow.graph import precision, ranges

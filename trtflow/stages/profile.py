@@ -4,7 +4,7 @@ from pathlib import Path
 from trtflow import lookup
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Tensor, spell_shapes
 from trtflow.flow.errors import TrtflowError
-from trtflow.graph.facts import facts_of, versions
+from trtflow.graph.facts import versions
 from trtflow.graph.profiles import Bounds, resolve
 
 
@@ -23,13 +23,13 @@ def profile(model: Model, network: Network, settings: Settings, context: Context
 
 
 def _with_data(model: Model, network: Network, settings: Settings, context: Context) -> Profiles:
-    from trtflow.measure.cases import Cases
+    from trtflow.measure.cases import Cases, cases_for
     from trtflow.measure.data import data_of
 
-    data, domains = data_of(settings, context), facts_of(model.path, context).domains
+    data = data_of(settings, context)
 
     def cases(profiles: Profiles) -> Cases:
-        return Cases(model, network.inputs, domains, profiles, data, settings.seed)
+        return cases_for(model, network.inputs, profiles, settings, context)
 
     def suggest(tensor: Tensor, axis: int) -> Bounds:
         unranged = cases(Profiles(()))

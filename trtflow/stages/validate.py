@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 from trtflow.artifacts import Context, Engine, Model, Network, Settings, Skipped, Validation
 from trtflow.backends import gpu
 from trtflow.flow.errors import Rejected, TrtflowError
-from trtflow.graph.facts import content_hash, facts_of, versions
+from trtflow.graph.facts import content_hash, versions
 from trtflow.measure.budget import TOLERANCES, Budget, metric_function
 
 MetricName = Annotated[str, AfterValidator(lambda name: metric_function(name) and name)]
@@ -59,12 +59,11 @@ def validate(
     def check(_: Path) -> Validation:
         from trtflow.graph.session import CannotRun
         from trtflow.measure import runners
-        from trtflow.measure.cases import Cases
+        from trtflow.measure.cases import cases_for
         from trtflow.measure.reference import Reference
         from trtflow.measure.validation import Runner, compare
 
-        domains = facts_of(model.path, context).domains
-        cases = Cases(model, manifest.inputs, domains, engine.profiles, data, settings.seed)
+        cases = cases_for(model, manifest.inputs, engine.profiles, settings, context)
         reference = Reference(model, context)
         if graph and (refusal := reference.refusal):
             raise Skipped(f"there is no GPU, and {refusal}")
@@ -75,7 +74,7 @@ def validate(
             runner = nullcontext(lambda case: [reference.run(case.inputs)])
         else:
             runner = nullcontext(runners.on_cpu(graph, context))
-        with runner as run:
+        with device.quiet().working() if device else nullcontext(), runner as run:
             found = compare(cases, reference, run, budget.tolerance, budget.function, context)
         if not found.cases:
             raise CannotRun(

@@ -41,7 +41,7 @@ def write_model(folder: Path, engine_name: str, manifest: Manifest, run_id: str)
     )
     model.add_flavor(
         "python_function",
-        loader_module=__name__,
+        loader_module=shipping.LOADER,
         data=engine_name,
         code="code",
         env={"virtualenv": "python_env.yaml", "conda": "conda.yaml"},

@@ -14,13 +14,11 @@ from trtflow.artifacts import Model
 from trtflow.flow import files, worker
 from trtflow.flow.digest import digest
 from trtflow.manifest import manifest_path, read_manifest
-from trtflow.result import FILE, Result, Tracked
+from trtflow.result import FILE, SWEEP_FILE, Result, Tracked
 from trtflow.tracking import fields, store
-from trtflow.tracking.tracker import Destination, run_name
+from trtflow.tracking.tracker import RUN_FILE, Destination, run_name
 
 MODELS_EXPERIMENT = "trtflow-models"
-RUN_FILE = ".mlflow-run"
-"""Holds the folder's run from the moment it opens, so that a second try makes no second run."""
 _RECORDS = (".log", ".html", ".yaml", ".json", ".csv")
 _open: dict[str, str] = {}  # run id to store
 _opening = threading.Lock()
@@ -53,7 +51,7 @@ def begin(to: Destination, folder: Path, name: str, parent: str | None) -> str:
             tags = {"mlflow.parentRunId": parent} if parent else {}
             run_id = client.create_run(experiment, tags=tags, run_name=name).info.run_id
         _open[run_id] = to.store
-    files.write_text(marker, run_id)
+        files.write_text(marker, run_id)
     return str(run_id)
 
 
@@ -98,15 +96,7 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
         tags = fields.tags(result) | {"trtflow.model.stored": tracked.source_uri or ""}
         log_fields(client, run_id, fields.params(result.config), fields.metrics(result), tags)
         result = replace(result, mlflow=tracked)
-        with tempfile.TemporaryDirectory() as name:
-            staged = Path(name)
-            for file in folder.iterdir():
-                if file.suffix in _RECORDS and file.name != FILE:
-                    files.link(file, staged / file.name)
-            for file in folder.glob(".hydra/*"):
-                files.link(file, staged / "hydra" / file.name)
-            result.write(staged)
-            client.log_artifacts(run_id, name)
+        log_records(client, run_id, folder, result)
     except Exception:
         with suppress(Exception):
             end(to, run_id, "FAILED")
@@ -119,6 +109,20 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
     result.write()
     _mark_verified(to, result)
     return tracked
+
+
+def log_records(client: Any, run_id: str, folder: Path, result: Result | None = None) -> None:
+    """The folder's small files: logs, configs, reports, and the result as it will be on disk."""
+    with tempfile.TemporaryDirectory() as name:
+        staged = Path(name)
+        for file in folder.iterdir():
+            if file.suffix in _RECORDS and file.name not in (FILE, SWEEP_FILE):
+                files.link(file, staged / file.name)
+        for file in folder.glob(".hydra/*.yaml"):
+            files.link(file, staged / "hydra" / file.name)
+        if result:
+            result.write(staged)
+        client.log_artifacts(run_id, name)
 
 
 def log_engine(to: Destination, run_id: str, result: Result) -> str | None:
@@ -149,7 +153,7 @@ def _store_model(to: Destination, model: Model) -> str | None:
     if not path.is_absolute():
         return model.uri
     client, experiment = store.client(to.store), store.experiment_id(to, MODELS_EXPERIMENT)
-    with store.lock(to.store):
+    with store.lock(to.store, "models"):
         query = f"tags.sha256 = '{model.sha256}' and attributes.status = 'FINISHED'"
         for run in client.search_runs([experiment], query, max_results=1):
             return f"runs:/{run.info.run_id}/onnx/{run.data.tags['file']}"

@@ -1,17 +1,18 @@
 """Opening an MLflow store and its experiments. Runs in the tracking worker."""
 
+import functools
+import getpass
 import os
-from contextlib import nullcontext
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from trtflow import sources
+from trtflow.flow.digest import digest
 from trtflow.flow.errors import TrtflowError
 from trtflow.tracking.tracker import Destination
-
-_SQLITE = "sqlite:///"
 
 
 def prepare() -> None:
@@ -21,17 +22,18 @@ def prepare() -> None:
     import mlflow  # noqa: F401
 
 
-def lock(store: str) -> Any:
-    """Processes that create an SQLite store together corrupt it."""
-    if not store.startswith(_SQLITE):
-        return nullcontext()
-    path = Path(store.removeprefix(_SQLITE))
+def lock(store: str, purpose: str = "store") -> FileLock:
+    """One holder at a time on this machine, or for an SQLite file, on any that shares it."""
+    path = sources.sqlite_file(store) or Path(tempfile.gettempdir()) / digest(
+        (store, getpass.getuser())
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(path.with_name(f".{path.name}.lock"), is_singleton=True)
+    return FileLock(path.with_name(f".{path.name}.{purpose}.lock"))
 
 
+@functools.cache
 def client(store: str) -> Any:
-    with lock(store):
+    with lock(store):  # processes that create an SQLite store together corrupt it
         return sources.client(store)
 
 
@@ -59,9 +61,6 @@ def _artifact_location(to: Destination) -> str | None:
     """A server chooses for itself; a bare database would use the working folder."""
     if to.store.startswith(("http", "databricks")):
         return None
-    home = (
-        Path(to.store.removeprefix(_SQLITE)).parent
-        if to.store.startswith(_SQLITE)
-        else to.output_dir
-    )
+    file = sources.sqlite_file(to.store)
+    home = file.parent if file else to.output_dir
     return (home / "mlartifacts").as_uri()

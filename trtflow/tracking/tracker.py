@@ -4,13 +4,15 @@ MLflow runs in a worker. Its slow import then overlaps the pipeline, its global 
 from the user's, and if this process is killed the worker still closes the open runs.
 """
 
+import atexit
 import os
+import re
 import shlex
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from trtflow import sources
 from trtflow.artifacts import Settings
@@ -18,6 +20,11 @@ from trtflow.flow.errors import TrtflowError
 from trtflow.flow.hooks import Hook
 from trtflow.flow.worker import Crashed, Worker
 from trtflow.result import Failure, Result, Tracked
+
+
+RUN_FILE = ".mlflow-run"
+"""Holds the folder's run from the moment it opens, so that a second try makes no second run."""
+_RELEVANT = re.compile("^(MLFLOW|AWS|AZURE|GOOGLE|DATABRICKS)_|(?i:_proxy)$")
 
 
 @dataclass(frozen=True)
@@ -42,17 +49,23 @@ class Tracker:
     _worker: Worker | None = None
     _made_for: object = None
 
+    _stores: ClassVar[set[str]] = set()
+
     @classmethod
     def start(cls) -> Worker:
-        # pytest rewrites its own variable for every test, and MLflow has no use for it.
-        variables = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
+        variables = {name: value for name, value in os.environ.items() if _RELEVANT.search(name)}
         with cls._lock:
-            if not (
-                cls._worker and cls._worker.alive and cls._made_for == (os.getpid(), variables)
-            ):
-                cls._worker, cls._made_for = Worker(), (os.getpid(), variables)
+            if not (cls._worker and cls._worker.alive and cls._made_for == variables):
+                cls.close()
+                cls._worker, cls._made_for = Worker(), variables
                 cls._worker.send("trtflow.tracking.store.prepare")
             return cls._worker
+
+    @classmethod
+    def close(cls) -> None:
+        if cls._worker:
+            cls._worker.close()
+        cls._worker, cls._stores = None, set()
 
     def send(self, name: str, *arguments: object) -> None:
         with self._lock:
@@ -67,7 +80,11 @@ class Tracker:
 
     def begin(self, to: Destination, folder: Path, name: str, parent: str | None = None) -> None:
         """Open a run, without waiting. If that fails, `record` tries again."""
+        file = sources.sqlite_file(to.store)
+        if to.store in self._stores and file and not file.exists():
+            self.close()  # the store was deleted, and MLflow would go on writing to the lost file
         self.send("runs.begin", to, folder, name, parent)
+        self._stores.add(to.store)
 
     def record(
         self, to: Destination, folder: Path, name: str | None = None, parent: str | None = None
@@ -77,6 +94,9 @@ class Tracker:
 
     def register(self, store: str, run_id: str, name: str) -> str:
         return str(self.call("registry.register", store, run_id, name))
+
+
+atexit.register(Tracker.close)
 
 
 def not_recorded(to: Destination, folder: Path, error: Exception) -> str:
@@ -95,8 +115,10 @@ def not_recorded(to: Destination, folder: Path, error: Exception) -> str:
 
 def run_name(config: Mapping[str, Any]) -> str:
     subject = Path(str(config.get("model") or config.get("engine") or "demo")).stem
-    pipeline = Path(config["pipeline"]).stem
-    return f"{subject} {config['precision']}" if pipeline == "default" else f"{pipeline} {subject}"
+    pipeline = Path(config.get("pipeline", "default")).stem
+    return (
+        f"{subject} {config.get('precision')}" if pipeline == "default" else f"{pipeline} {subject}"
+    )
 
 
 class MLflowHook(Hook):

@@ -1,5 +1,6 @@
 """Parsing and building in a process of their own, because the native code can abort."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ class TensorRT:
         self, path: Path, profiles: Profiles, options: BuildOptions, folder: Path, context: Context
     ) -> Plan:
         arguments = (self._gpu(options), path, profiles, options, folder / "model.engine")
-        plan: Plan = self._call("builder.build", context, options.timeout, *arguments)
+        with arguments[0].quiet().working() if arguments[0] else nullcontext():
+            plan: Plan = self._call("builder.build", context, options.timeout, *arguments)
         return plan
 
     def _gpu(self, options: BuildOptions) -> gpu.Gpu | None:
@@ -55,7 +57,7 @@ class TensorRT:
             except TrtflowError as error:
                 files.write_text(log, worker.output())
                 who = f"TensorRT's {role} " if isinstance(error, Crashed) else ""
-                raise TrtflowError(f"{who}{error}\n  Its log: {log}") from None
+                raise type(error)(f"{who}{error}\n  Its log: {log}") from None
             if role == "builder":
                 files.write_text(log, worker.output())
         if isinstance(answer, list) and isinstance(answer[0], Refusal):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -35,7 +34,7 @@ class NativeEngine:
         if engine is None:
             raise TrtflowError(f"{api.library} can't load this engine: {api.errors()}")
         self._kernels = api.kernel_cache(engine)
-        self._creating = threading.Lock()
+        self.lock = api.engine_lock()
         self.name: str = engine.name
         self.bindings = tuple(self._binding(index) for index in range(engine.num_io_tensors))
         self.profiles = tuple(map(self._profile, range(engine.num_optimization_profiles)))
@@ -89,15 +88,12 @@ class NativeEngine:
             self.api.errors()
 
     def kernels(self) -> bytes | None:
-        with self._creating:
+        with self.lock:
             saved = self._kernels.serialize() if self._kernels is not None else None
         return None if saved is None else bytes(saved)
 
-    def memory_size(self, profile: int) -> int:
-        return int(self._engine.get_device_memory_size_for_profile_v2(profile))
-
     def context(self, strategy: Strategy, *, specialize: bool = False) -> "ExecutionContext":
-        with self._creating:
+        with self.lock:
             native, held = self.api.create_context(
                 self._engine, strategy, self._kernels, specialize
             )
@@ -145,14 +141,12 @@ class ExecutionContext:
 
     def get_tensor_shape(self, name: str) -> Shape:
         """Has -1 where the size depends on the data."""
+        name = self._known(name)
         try:
-            return tuple(self._native.get_tensor_shape(self._known(name)))
-        except ValueError as error:  # the rank is -1 where the inputs contradict each other
-            if isinstance(error, InputError):
-                raise
-            raise InputError(
-                f"the inputs' shapes don't agree: {self._engine.api.errors()}"
-            ) from None
+            return tuple(self._native.get_tensor_shape(name))
+        except (RuntimeError, ValueError):  # which of them depends on the version
+            reason = self._engine.api.errors()
+            raise InputError(f"the inputs' shapes are not set, or don't agree: {reason}") from None
 
     def set_tensor_address(self, name: str, address: int) -> None:
         self._check(self._native.set_tensor_address(self._known(name), address), f'bind "{name}"')

@@ -8,6 +8,7 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -155,6 +156,13 @@ class Api:
             if not config.set_compute_capability(known[target], index):
                 raise TrtflowError(f"build.target_gpus: {target} is refused: {self.errors()}")
         return targets
+
+    def engine_lock(self) -> AbstractContextManager[Any]:
+        """To hold around calls on any context of one engine; launching a graph needs none.
+
+        RTX 1.6 crashes if two contexts compile kernels at once, as a first run at a shape does.
+        """
+        return threading.RLock() if self.is_rtx else nullcontext()
 
     def kernel_cache(self, engine: Any) -> Any:
         """RTX compiles kernels as it loads; the others have done so in the build."""

@@ -32,9 +32,13 @@ def _dispatch(words: list[str]) -> None:
     if "version" in arguments.flags:
         print(f"trtflow {trtflow.__version__}")
     elif "cfg" in arguments.flags:
-        from trtflow.entry.compose import compose, to_yaml
+        from trtflow.entry.compose import compose
         from trtflow.entry.job import Job
+        from trtflow.entry.pipelines import to_yaml
 
         print(to_yaml(Job.of(compose(arguments.overrides), arguments.overrides).config), end="")
+    elif "multirun" in arguments.flags or any(o.startswith("resume=") for o in arguments.overrides):
+        if not trtflow.sweep(words).ok:
+            sys.exit(1)
     else:
         trtflow.run(words)

@@ -1,0 +1,46 @@
+"""Single sentences of random length, 8 to 128 tokens, beside the peers.
+
+    python benchmarks/sentences.py ENGINE CONVERTED.onnx
+
+CONVERTED.onnx is the same graph for ONNX Runtime's provider: the engine of `backend=onnxruntime`.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from calls import TrtRunner, engine_from_bytes, provider_session
+from soak import sentence
+
+import trtflow
+
+
+def main(engine_path, graph):
+    with (
+        trtflow.load(engine_path) as engine,
+        TrtRunner(engine_from_bytes(Path(engine_path).read_bytes())) as runner,
+    ):
+        lengths = np.random.default_rng(0).integers(8, 129, 2000)
+        traffic = [sentence(engine, 1, length) for length in lengths]
+        session = provider_session(graph, *(sentence(engine, 1, length) for length in (8, 64, 128)))
+        contenders = {
+            "trtflow": engine,
+            "Polygraphy": runner.infer,
+            "provider": lambda x: session.run(None, x),
+        }
+        for name, call in contenders.items():
+            passes = []
+            for _ in range(2):
+                start = time.perf_counter()
+                for inputs in traffic:
+                    call(inputs)
+                passes.append((time.perf_counter() - start) / len(traffic) * 1e3)
+            print(
+                f"{name}: mean {passes[0]:.3f} ms in the first 2,000 calls, {passes[1]:.3f} in the next",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

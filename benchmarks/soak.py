@@ -1,0 +1,63 @@
+"""100,000 calls of mixed shapes from 8 threads: are answers right, and is memory flat?
+
+    python benchmarks/soak.py ENGINE MODEL.onnx
+
+For a text encoder such as MiniLM, built with batch 1 to 4 and length 8 to 128 or more. The 484
+shapes outnumber the 256 graphs that the runtime keeps.
+"""
+
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+import psutil
+from cuda.bindings import driver as cu
+
+import trtflow
+from trtflow.runtime import cuda
+
+THREADS, CALLS, REPORTS = 8, 100_000, 10
+
+
+def sentence(engine, rows, length):
+    ids = np.random.default_rng(length).integers(1000, 30000, (1, length)).repeat(rows, 0)
+    given = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids * 0}
+    return {tensor.name: given[tensor.name] for tensor in engine.inputs}
+
+
+def main(engine_path, model_path):
+    reference = onnxruntime.InferenceSession(model_path)
+    with trtflow.load(engine_path) as engine, ThreadPoolExecutor(THREADS) as pool:
+        inputs = {(r, n): sentence(engine, r, n) for r in range(1, 5) for n in range(8, 129)}
+        right = {n: reference.run(None, inputs[1, n])[0][0, ::8].ravel() for n in range(8, 129)}
+        shapes = list(inputs)
+
+        def work(seed):
+            worst = 0.0
+            for index in np.random.default_rng(seed).integers(
+                0, len(shapes), CALLS // REPORTS // THREADS
+            ):
+                (got,) = engine(inputs[shapes[index]]).values()
+                expected = right[shapes[index][1]]
+                error = np.linalg.norm(got[-1, ::8].ravel() - expected) / np.linalg.norm(expected)
+                assert error < 0.01 and got.shape[:2] == shapes[index], (shapes[index], error)
+                worst = max(worst, error)
+            return worst
+
+        for report in range(1, REPORTS + 1):
+            start = time.perf_counter()
+            worst = max(pool.map(work, range(report * THREADS, (report + 1) * THREADS)))
+            with cuda.device(0):
+                _, free, total = cu.cuMemGetInfo()
+            print(
+                f"{report * CALLS // REPORTS:>7} calls  {time.perf_counter() - start:5.1f} s  error {worst:.4f}"
+                f"  host {psutil.Process().memory_info().rss >> 20} MiB  GPU {(total - free) >> 20} MiB"
+                f"  graphs {engine.cached['graphs']}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

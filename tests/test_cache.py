@@ -1,0 +1,143 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import graphs
+from conftest import cli, refused, run, statuses
+from trtflow.flow.cache import Cache
+from trtflow.flow.digest import digest
+from trtflow.result import Result
+
+
+def blob(size):
+    def make(folder):
+        (folder / "blob").write_bytes(b"x" * size)
+        return folder / "blob"
+
+    return make
+
+
+def test_second_run_rebuilds_nothing_and_each_change_rebuilds_its_part():
+    base = [graphs.dense(), "+dims.batch=[1,2,4]", "precision=fp16"]
+    run(*base)
+
+    def redone(*words):
+        return [name for name, status in statuses(run(*base, *words)).items() if status == "done"]
+
+    assert redone() == ["serialize"]
+    assert redone("validate.tolerance=0.02") == ["serialize", "validate"]
+    assert redone("build.workspace=1GiB")[:2] == ["build", "serialize"]
+    assert "convert" not in redone("+dims.batch=8")
+    assert redone(graphs.dense("copy.onnx")) == ["serialize"]
+    assert redone(graphs.dense(seed=1))[0] == "parse"
+
+
+def test_external_weights_are_part_of_the_key():
+    one, other = (graphs.dense(f"{seed}/m.onnx", seed, external=True) for seed in (1, 2))
+    assert Path("1/m.onnx").read_bytes() == Path("2/m.onnx").read_bytes()
+    for precision in ("fp32", "fp16"):
+        engines = {
+            run(model, "+dims.batch=2", f"precision={precision}").engine.sha256
+            for model in (one, other)
+        }
+        assert len(engines) == 2
+
+
+def test_failures_are_not_cached_and_a_disabled_cache_leaves_nothing():
+    words = ["precision=fp16", "validate.tolerance=1e-9"]
+    assert refused(*words) == refused(*words)
+    result = run("cache.enabled=false", "output_dir=elsewhere")
+    assert not Path("elsewhere/cache").exists() and not (result.folder / ".work").exists()
+
+
+def test_a_users_stage_is_reused_until_its_code_or_what_it_imports_changes():
+    Path("mine.py").write_text("""
+from trtflow.artifacts import Context, Network
+def tally(network: Network, context: Context) -> None:
+    import helper
+    context.log_metric("factor", helper.FACTOR)
+""")
+    Path("p.yaml").write_text(
+        "stages: {parse: {_target_: trtflow.stages.parse.parse}, tally: {_target_: mine.tally, cache: true}}"
+    )
+    seen = []
+    for factor in (1, 1, 20):
+        Path("helper.py").write_text(f"FACTOR = {factor}")
+        assert cli("pipeline=p.yaml", "tracking.enabled=false").returncode == 0
+        result = Result.read(
+            max(Path("outputs").glob("2*/*"), key=lambda folder: folder.stat().st_mtime)
+        )
+        seen.append((statuses(result)["tally"], result.metrics["factor"]))
+    assert seen == [("done", 1), ("cached", 1), ("done", 20)]
+
+
+def test_code_edited_after_its_import_gets_another_key_than_the_edit_will():
+    import importlib
+
+    Path("stale.py").write_text("def f(): return 1")
+    module = importlib.import_module("stale")
+    Path("stale.py").write_text("def f(): return 22")
+    before_reload = digest(module.f)
+    assert digest(importlib.reload(module).f) != before_reload
+
+
+@pytest.mark.parametrize("victim", ["blob", ".value", ".checksums"])
+@pytest.mark.parametrize("harm", [lambda file: file.write_bytes(b"?"), Path.unlink])
+def test_a_damaged_entry_is_made_again(work, victim, harm):
+    with Cache(work, 1e9) as cache:
+        cache.get_or_make("k", blob(9))
+        harm(work / "entries" / "k" / victim)
+        path, hit = cache.get_or_make("k", blob(9))
+        assert (hit, path.read_bytes()) == (False, b"x" * 9)
+        assert cache.get_or_make("k", blob(9))[1]
+
+
+def test_pruning_keeps_the_recent_and_takes_nothing_from_a_reader(work):
+    with Cache(work, 1e9) as reader:
+        held = {key: reader.get_or_make(key, blob(10_000))[0] for key in "abc"}
+        time.sleep(0.02)
+        reader.get_or_make("a", blob(1))
+        with Cache(work, 15_000):
+            pass
+        assert [entry.name for entry in (work / "entries").glob("*/")] == ["a"]
+        assert all(path.stat().st_size == 10_000 for path in held.values())
+    assert not list((work / "scratch").iterdir())
+
+
+def test_racing_callers_make_it_once(work):
+    def ask(_):
+        with Cache(work, 1e9) as cache:
+            return cache.get_or_make("k", lambda _: time.sleep(0.1))[1]
+
+    with ThreadPoolExecutor(6) as pool:
+        assert sorted(pool.map(ask, range(6))) == [False] + [True] * 5
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=3) | st.binary(max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=3)
+    ),
+    max_leaves=6,
+)
+
+
+@given(values, values)
+def test_keys_are_equal_only_for_equal_values(one, other):
+    assert (digest(one) == digest(other)) == (repr(one) == repr(other))
+    assert digest([[one], other]) != digest([[one, other]])
+
+
+def test_arrays_are_keyed_by_type_shape_and_content():
+    zeros = np.zeros(4, np.float32)
+    assert (
+        len({digest(a) for a in (zeros, zeros.astype(np.int32), zeros.reshape(2, 2), zeros + 1)})
+        == 4
+    )
+    square = graphs.noise(3, 3)
+    assert digest(square) == digest(np.asfortranarray(square)) != digest(square.T)

@@ -1,0 +1,46 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from google.protobuf import text_format
+
+import graphs
+from conftest import refused, run
+from trtflow import triton
+from trtflow.artifacts import Library
+from trtflow.manifest import open_engine
+
+schema = pytest.importorskip("tritonclient.grpc.model_config_pb2")
+RANGE = "+dims.batch=[1,4,8]"
+
+
+def parsed(text):
+    return text_format.Parse(text, schema.ModelConfig())
+
+
+def test_versions_are_added_and_another_config_is_never_overwritten():
+    export = ["pipeline=export", "export.dir=repo", "export.name=dense"]
+    for seed in (1, 2):
+        run(*export, f"engine={run(graphs.dense(seed=seed), RANGE, 'backend=onnxruntime').folder}")
+    config = parsed(Path("repo/dense/config.pbtxt").read_text())
+    assert (config.name, config.backend, config.max_batch_size) == ("dense", "onnxruntime", 8)
+    assert (list(config.input[0].dims), config.output[0].data_type) == ([32], schema.TYPE_FP32)
+    assert open_engine(Path("repo/dense/1")).sha256 != open_engine(Path("repo/dense/2")).sha256
+    assert "another config" in refused(*export, f"engine={run('backend=onnxruntime').folder}")
+
+
+def test_only_engines_verified_well_enough_are_exported():
+    assert "unverified" in refused("pipeline=export", f"engine={run('pipeline=build').folder}")
+    on_noise = run("backend=onnxruntime", "precision=fp16")
+    assert "random samples" in refused("pipeline=export", f"engine={on_noise.folder}")
+
+
+def test_each_library_gets_a_backend_that_reads_it_and_names_stay_text():
+    manifest = open_engine(run("pipeline=build", graphs.dense(), RANGE).folder).manifest
+    name = 'é" } backend: "x\\'
+    manifest = replace(manifest, inputs=(replace(manifest.inputs[0], name=name),))
+    rtx = parsed(triton.config(replace(manifest, library=Library("rtx", "1.6")), "m"))
+    assert (rtx.backend, rtx.input[0].name, list(rtx.input[0].dims)) == ("python", name, [-1, 32])
+    standard = parsed(triton.config(replace(manifest, library=Library("standard", "11.0")), "m"))
+    assert (standard.backend, standard.max_batch_size) == ("tensorrt", 8)
+    assert standard.instance_group[0].profile == ["0"] and standard.HasField("dynamic_batching")

@@ -1,0 +1,217 @@
+"""Against real MLflow stores and servers."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mlflow import MlflowClient
+
+import graphs
+import trtflow
+from conftest import HAS_GPU, QUICK, cli, free_port, refused, run, serving
+from graphs import answer, error, noise
+from trtflow.manifest import open_engine
+from trtflow.result import Result
+
+ON = "tracking.enabled=true"
+RUNS_HERE = f"backend={'tensorrt' if HAS_GPU else 'onnxruntime'}"
+
+
+def only_result():
+    (folder,) = Path("outputs").glob("2*/*")
+    return Result.read(folder)
+
+
+def test_default_store_holds_the_whole_run():
+    subprocess.run(["git", "init", "-q"], check=True)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    subprocess.run(["git", *identity, "commit", "-qm", "start", "--allow-empty"], check=True)
+    model = graphs.write(
+        '(float[2,4] x) => (float[2,4] "/a[0]:b", float[2,4] "/a[0]=b") { "/a[0]:b" = Relu(x)\n "/a[0]=b" = Neg(x) }'
+    )
+    np.savez("d.npz", x=noise(2, 4))
+    done = cli(model, "data=d.npz", RUNS_HERE, *QUICK)
+    result, store = only_result(), f"sqlite:///{Path('outputs/mlflow.db').absolute()}"
+    assert done.returncode == 0 and f"mlflow ui --backend-store-uri {store}" in done.stdout
+    client = MlflowClient(store)
+    recorded = client.get_run(result.mlflow.run_id)
+    data = recorded.data
+    assert recorded.info.status == "FINISHED" and data.params["stages.benchmark.seconds"] == "0.02"
+    assert {"seconds.build", "validation.error", "latency_ms.median"} <= data.metrics.keys()
+    assert len([key for key in data.metrics if key.startswith("validation._a")]) == 8
+    assert len(data.tags["mlflow.source.git.commit"]) == 40 and data.tags["env.onnxruntime"]
+    assert data.tags["trtflow.data.sha256"] == result.data.sha256
+    stored = [file.name for file in Path("outputs/mlartifacts").rglob("*")]
+    assert result.engine.path.name + ".json" in stored and "d.npz" not in stored
+
+
+def test_server_failure_model_storage_and_verify(server):
+    there = [ON, f"tracking.uri={server}", RUNS_HERE, "tracking.experiment=one"]
+    client, model = MlflowClient(server), graphs.dense(seed=7, external=True)
+    with pytest.raises(trtflow.RunFailed) as caught:
+        run(*there, model)
+    failed = client.get_run(caught.value.result.mlflow.run_id)
+    assert failed.info.status == "FAILED" and "no range" in failed.data.tags["trtflow.error"]
+    np.savez("d.npz", x=noise(4, 32))
+    built = run(
+        *there, model, "+dims.batch=2", "pipeline=build", "data=d.npz", "tracking.log_data=true"
+    )
+    assert built.mlflow.source_uri == caught.value.result.mlflow.source_uri
+    for name in ("m.onnx", "w.bin", "d.npz"):
+        Path(name).unlink()
+    verified = run(*there, "pipeline=verify", f"engine=runs:/{built.mlflow.run_id}", *QUICK)
+    assert (verified.status, verified.validation.data) == ("verified", "real")
+    assert (
+        client.get_run(built.mlflow.run_id).data.tags["trtflow.verified_by"]
+        == verified.mlflow.run_id
+    )
+    assert (
+        run(*there, f"model={built.mlflow.source_uri}", "+dims.batch=2").model.sha256
+        == built.model.sha256
+    )
+
+
+@pytest.mark.parametrize("reachable", [True, False])
+def test_no_secret_is_printed_or_saved(server, reachable):
+    host = server.removeprefix("http://") if reachable else f"127.0.0.1:{free_port()}"
+    Path("mine.py").write_text("""
+from trtflow.artifacts import Engine
+def notify(engine: Engine, *, api_key: str, token: str) -> None:
+    assert (len(api_key), len(token)) == (10, 10)
+    raise ValueError(f"refused {api_key} and {token}")
+""")
+    Path("c.yaml").write_text(
+        "stages: {notify: {_target_: mine.notify, token: '${oc.env:SOURCE}'}}"
+    )
+    variables = {
+        "SOURCE": "fromenv456",
+        "HF_TOKEN": "hubtoken789",
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    }
+    words = [
+        f"tracking.uri=http://me:pa%40ss123@{host}",
+        "config=c.yaml",
+        "notify.api_key=typedkey12",
+        "pipeline=build",
+    ]
+    done, shown = (
+        cli(*words, env=os.environ | variables),
+        cli(*words, "--cfg", env=os.environ | variables),
+    )
+    assert "notify: ValueError: refused" in done.stderr
+    texts = [done.stdout, done.stderr, shown.stdout]
+    texts += [
+        file.read_bytes().decode("latin-1") for file in Path("outputs").rglob("*") if file.is_file()
+    ]
+    if reachable:
+        client, run_id = MlflowClient(server), only_result().mlflow.run_id
+        texts.append(str(client.get_run(run_id)))
+        texts += [
+            file.read_text()
+            for file in Path(client.download_artifacts(run_id, "", ".")).glob("*.json")
+        ]
+    for secret in ("pa%40ss123", "pa@ss123", "typedkey12", "fromenv456", "hubtoken789"):
+        assert not [text for text in texts if secret in text]
+
+
+def test_server_down_costs_no_engine_and_one_command_uploads(server):
+    down = f"http://127.0.0.1:{free_port()}"
+    done = cli(
+        "pipeline=build",
+        f"tracking.uri={down}",
+        env=os.environ | {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"},
+    )
+    result = only_result()
+    assert done.returncode == 0 and result.engine.path.exists() and result.mlflow is None
+    words = shlex.split(result.warnings[0].partition("python -m trtflow")[2].replace(down, server))
+    run_ids = set()
+    for _ in range(2):
+        run(*words)
+        run_ids.add(Result.read(result.folder).mlflow.run_id)
+    assert MlflowClient(server).get_run(run_ids.pop()).info.status == "FINISHED" and not run_ids
+
+
+def test_a_killed_run_is_not_left_running(server):
+    Path("mine.py").write_text("import time\ndef wait() -> None:\n    time.sleep(60)")
+    command = [
+        sys.executable,
+        "-m",
+        "trtflow",
+        f"tracking.uri={server}",
+        "+stages.wait._target_=mine.wait",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while not (markers := list(Path("outputs").glob("2*/*/.mlflow-run"))):
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.kill()
+    time.sleep(1.5)
+    assert MlflowClient(server).get_run(markers[0].read_text()).info.status == "KILLED"
+
+
+def test_registry_takes_only_verified_engines_and_serves_them(server, work):
+    there = [ON, f"tracking.uri={server}", RUNS_HERE, graphs.dense(), "+dims.batch=[1,2,4]"]
+    assert "real samples" in refused(*there, "precision=fp16", "register=tiny@best")
+    for words, message in (
+        (["pipeline=build"], "it is unverified"),
+        (["precision=fp16"], "random samples"),
+    ):
+        run_id = run(*there, *words).mlflow.run_id
+        assert message in refused(
+            "pipeline=register", there[1], f"engine=runs:/{run_id}", "register=tiny"
+        )
+    assert run(*there, "register=tiny@best").mlflow.registered == "models:/tiny/1"
+    x = noise(3, 32)
+    with trtflow.load("models:/tiny@best", tracking_uri=server) as engine:
+        assert error(engine(x)["y"], answer({"x": x})["y"]) < 0.005
+
+    port = free_port()
+    command = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "models",
+        "serve",
+        "-m",
+        "models:/tiny@best",
+        "--env-manager=local",
+        f"--port={port}",
+    ]
+    variables = {
+        "MLFLOW_TRACKING_URI": server,
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+    with serving(command, port, "/ping", env=os.environ | variables):
+        body = json.dumps({"inputs": {"x": x.tolist()}}).encode()
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"}
+        )
+        served = json.load(urllib.request.urlopen(request))["predictions"]["y"]
+    assert error(served, answer({"x": x})["y"]) < 0.005
+
+
+def test_logged_model_runs_on_its_own_copy_of_the_runtime(server):
+    result = run(ON, f"tracking.uri={server}", RUNS_HERE, graphs.dense(), "+dims.batch=[1,2,4]")
+    script = f"""
+import mlflow, numpy, os, sys
+sys.path[:] = [path for path in sys.path if not os.path.exists(path + "/trtflow/__init__.py")]
+model = mlflow.pyfunc.load_model({result.mlflow.model_uri!r}, dst_path=".")
+import trtflow
+print(model.predict({{"x": numpy.ones((2, 32), "float32")}})["y"].shape, model.metadata.signature.inputs, trtflow.__file__)
+"""
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], text=True, env=os.environ | {"MLFLOW_TRACKING_URI": server}
+    )
+    assert (
+        "(2, 24) ['x': Tensor('float32', (-1, 32))]" in printed
+        and "code/trtflow.zip/trtflow" in printed
+    )
+    version = open_engine(result.folder).manifest.library.version
+    assert f"=={version}" in next(Path().rglob("requirements.txt")).read_text()

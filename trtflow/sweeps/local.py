@@ -1,0 +1,73 @@
+"""The parallel launcher: worker processes that each take one variant after another."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from hydra.core.utils import JobReturn, JobStatus
+
+from trtflow.backends.gpu import Gpu
+from trtflow.flow.worker import Worker
+from trtflow.sweeps.task import Task
+from trtflow.sweeps.variants import Variant
+
+_MOST_IDLE_BYTES = 3e9  # a worker that has grown past this is replaced
+
+
+def default_jobs(variants: Sequence[Variant], gpus: Sequence[Gpu]) -> int:
+    """As many as there are cores, if the memory of the host and of the GPUs allows."""
+    size = max(map(_model_bytes, {str(variant.config.get("model")) for variant in variants}))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cores or 1, psutil.virtual_memory().available // (2e9 + 6 * size)]
+    if gpus:
+        limits.append(sum(gpu.memory for gpu in gpus) // (2e9 + 4 * size))
+    return max(int(min(limits)), 1)
+
+
+def _model_bytes(model: str) -> float:
+    """From the file and those named like it, where weights lie; 0.5 GB for one not fetched yet."""
+    path = Path(model).expanduser()
+    if not path.is_file():
+        return 0 if model == "None" else 5e8
+    beside = (
+        f
+        for f in path.parent.iterdir()
+        if f.name.startswith(path.name) or f.suffix in (".bin", ".data")
+    )
+    return sum(file.stat().st_size for file in beside if file.is_file())
+
+
+def launch(task: Task, job_overrides: Sequence[Sequence[str]], jobs: int) -> list[JobReturn]:
+    waiting = deque(task.variants[int(job[0].partition("=")[2])] for job in job_overrides)
+    workers: dict[int, Worker] = {}
+    stopping = threading.Event()
+
+    def serve(lane: int) -> None:
+        with suppress(IndexError):
+            while not (stopping.is_set() or (task.deadline and time.time() > task.deadline)):
+                variant = waiting.popleft()
+                worker = workers[lane] = workers.get(lane) or Worker()
+                device = lane % task.spread if task.spread else None
+                fit = not stopping.is_set() and task.run_in(worker, variant, device)
+                if not fit or worker.memory() > _MOST_IDLE_BYTES:
+                    workers.pop(lane).stop()
+
+    lanes = range(min(jobs, len(waiting)))
+    pool = ThreadPoolExecutor(max(len(lanes), 1))
+    try:
+        for served in [pool.submit(serve, lane) for lane in lanes]:
+            served.result()
+    finally:
+        stopping.set()
+        for worker in list(workers.values()):
+            worker.kill()
+        pool.shutdown()
+        for worker in workers.values():
+            worker.stop()
+    return [JobReturn(overrides=job, status=JobStatus.COMPLETED) for job in job_overrides]

@@ -1,0 +1,153 @@
+"""The reproduce stage: a stored run, built again from its record alone."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from trtflow import lookup, provenance
+from trtflow.artifacts import (
+    Benchmark,
+    Context,
+    Description,
+    Engine,
+    Model,
+    Origin,
+    Recipe,
+    Settings,
+    Validation,
+)
+from trtflow.flow.errors import Rejected, TrtflowError, listed
+from trtflow.flow.hooks import Hook
+from trtflow.manifest import copy_engine, open_engine
+from trtflow.measure.budget import BUILT_IN_METRICS, TOLERANCES
+from trtflow.result import Result
+
+_OWN_STAGES = {
+    f"trtflow.stages.{name}.{name}"
+    for name in ("parse", "profile", "convert", "build", "serialize", "validate", "benchmark")
+}
+# What of a record decides the engine. Where things are written, and to whom, is this run's to say.
+_RECIPE = (
+    "dims",
+    "shapes",
+    "profiles",
+    "precision",
+    "backend",
+    "tensorrt",
+    "seed",
+    "partition",
+    "stages",
+)
+
+
+def reproduce(
+    settings: Settings,
+    context: Context,
+    *,
+    allow_code: Annotated[
+        bool, "Run the stages, metric and data function that the record names."
+    ] = False,
+) -> tuple[Model, Engine, Validation | None, Benchmark | None, Recipe, Description]:
+    """Build `run` again past the cache, and say how the two differ."""
+    from trtflow.entry.job import Job, execute
+
+    if not settings.run:
+        raise TrtflowError("say which run:  run=RUN_ID or run=FOLDER")
+    record = lookup.require_result(settings.run, settings, context)
+    stored = record.recipe or record.config
+    if not (record.engine and record.model and stored["stages"].get("serialize")):
+        raise TrtflowError(f"{settings.run} built no engine, so there is none to reproduce.")
+    if (code := list(_code_named(stored))) and not allow_code:
+        raise TrtflowError(
+            f"the record would run {listed(code)}.\n  If you trust it:  reproduce.allow_code=true"
+        )
+    model = provenance.recorded_model(
+        Origin(record.model.uri, record.model.sha256), record, settings, context
+    )
+    data = None
+    if record.data:
+        named = settings.data or (
+            record.data.uri if allow_code and not Path(record.data.uri).is_absolute() else None
+        )
+        data = provenance.recorded_data(record.data, record, replace(settings, data=named), context)
+    config = {key: stored[key] for key in _RECIPE if key in stored}
+    recipe = config | {"model": model.uri, "data": record.data and record.data.uri}
+    config |= {
+        "model": model.uri if model.uri == lookup.DEMO else str(model.path),
+        "data": data,
+        "cache": {"enabled": False},
+    } | settings.local()
+
+    class Progress(Hook):
+        def stage_started(self, name: str) -> None:
+            context.progress(name)
+
+    rebuilt = execute(Job.of(config, ()), context.cache.new_folder(), [Progress()])
+    facts = {
+        f"environment: {name}": f"{record.environment.get(name, 'none')}, now {rebuilt.environment.get(name, 'none')}"
+        for name in dict.fromkeys((*record.environment, *rebuilt.environment))
+        if record.environment.get(name) != rebuilt.environment.get(name)
+    } or {"environment": "the same"}
+    facts["hashes"] = "the model and the data match" if data else "the model matches"
+    if rebuilt.error or not rebuilt.engine:
+        raise Rejected(f"the rebuild failed in {rebuilt.error}", Description(facts))
+    engine = open_engine(rebuilt.engine.path)
+    engine = copy_engine(
+        Engine(engine.path, replace(engine.manifest, model=Origin(model.uri, model.sha256))),
+        context.folder,
+    )
+    identical = engine.sha256 == record.engine.sha256
+    context.log_metric("identical", identical)
+    facts["engine"] = "the same, byte for byte" if identical else "not the same bytes"
+    if not identical:
+        _compare_outputs(facts, record, engine, model, replace(settings, data=data), context)
+    validation = rebuilt.validation and replace(rebuilt.validation, samples=record.data)
+    return model, engine, validation, rebuilt.benchmark, Recipe(recipe), Description(facts)
+
+
+def _code_named(config: dict[str, Any]) -> Iterator[str]:
+    for stage in filter(None, config["stages"].values()):
+        if stage["_target_"] not in _OWN_STAGES:
+            yield str(stage["_target_"])
+        elif stage.get("metric") not in (None, *BUILT_IN_METRICS):
+            yield str(stage["metric"])
+        yield from map(str, stage.get("plugins") or ())
+
+
+def _compare_outputs(
+    facts: dict[str, str],
+    record: Result,
+    engine: Engine,
+    model: Model,
+    settings: Settings,
+    context: Context,
+) -> None:
+    from trtflow.measure.agreement import disagreement
+
+    try:
+        place = str(record.folder) if record.engine and record.engine.path.exists() else None
+        stored = place or (record.mlflow and record.mlflow.model_uri)
+        if not stored:
+            raise TrtflowError("the first engine was not kept.")
+        error = disagreement(
+            lookup.find_engine(replace(settings, engine=stored), context),
+            engine,
+            model,
+            settings,
+            context,
+        )
+    except TrtflowError as problem:
+        facts["outputs"] = f"not compared: {str(problem).splitlines()[0]}"
+        return
+    tolerance = (
+        record.validation.tolerance
+        if record.validation
+        else TOLERANCES.get(engine.manifest.precision, 0.05)
+    )
+    context.log_metric("disagreement", error)
+    facts["outputs"] = (
+        f"{'agree' if error <= tolerance else 'differ'}: {error:.2g} apart, of {tolerance:g} allowed"
+    )
+    if error > tolerance:
+        raise Rejected(f"the two engines' outputs {facts['outputs']}.", Description(facts))

@@ -1,0 +1,140 @@
+"""`trtflow.sweep`, and `python -m trtflow -m`."""
+
+import contextlib
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from trtflow.artifacts import Settings
+from trtflow.entry.arguments import as_typed, parse, prepare
+from trtflow.entry.job import new_folder, settings_from
+from trtflow.flow.errors import TrtflowError
+from trtflow.report import files as report_files
+from trtflow.report.live import SweepView
+from trtflow.report.ranking import rank
+from trtflow.result import Result, Results
+from trtflow.sweeps import launching
+from trtflow.sweeps.batch import Batch, variant_of
+from trtflow.sweeps.variants import SweepRecord, expand
+from trtflow.tracking import tracker
+from trtflow.tracking.tracker import Tracker
+
+
+def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
+    """Run every combination of the overrides' values. A failed variant is a result like the rest."""
+    words = prepare(overrides, multirun=True).overrides
+    if resumed := resume_folder(words):
+        folder, record = resumed, SweepRecord.read(resumed)
+        settings = _settings(record)
+    else:
+        if "tracking.enabled=false" not in words:
+            Tracker.start()  # MLflow's import is the longest wait of a sweep that is cached
+        record, settings = _compose(words)
+        folder = new_folder(settings.output_dir)
+        record.write(folder)
+    with (
+        exclusively(folder),
+        contextlib.chdir(record.directory if record.directory.exists() else "."),
+    ):
+        return _run(folder, record, settings, quiet)
+
+
+def resume_folder(overrides: Iterable[str]) -> Path | None:
+    words = list(overrides)
+    asked = [parse(word).value() for word in words if word.startswith("resume=")]
+    if not any(asked):
+        return None
+    if len(words) > 1:
+        raise TrtflowError("resume=FOLDER takes no other setting: it goes on as the sweep began.")
+    return Path(asked[0].replace("\\${", "${")).expanduser().absolute()
+
+
+def exclusively(folder: Path) -> contextlib.AbstractContextManager[object]:
+    try:
+        return FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise TrtflowError(f"{folder} is still being run by another process.") from None
+
+
+def _compose(words: tuple[str, ...]) -> tuple[SweepRecord, Settings]:
+    made = [variant_of(number, *combination) for number, combination in enumerate(expand(words))]
+    valid = [settings for _, settings in made if settings]
+    if not valid:
+        raise TrtflowError(str(made[0][0].problem))
+    for key in ("output_dir", "tracking", "jobs", "register", "objective"):
+        if any(getattr(settings, key) != getattr(valid[0], key) for settings in valid):
+            raise TrtflowError(
+                f"`{key}` is the whole sweep's, so it can't differ between variants."
+            )
+    variants = tuple(variant for variant, _ in made)
+    launching.check_cluster(
+        launching.launcher_config(words), valid[0], [v.config for v in variants]
+    )
+    return SweepRecord(words, Path.cwd(), variants), valid[0]
+
+
+def _settings(record: SweepRecord) -> Settings:
+    return settings_from(next(variant.config for variant in record.variants if not variant.problem))
+
+
+def _run(folder: Path, record: SweepRecord, settings: Settings, quiet: bool) -> Results:
+    view = SweepView(len(record.variants), quiet=quiet)
+    batch = Batch(
+        folder,
+        settings,
+        record.overrides,
+        lambda variant, stage: view.working(variant.name, stage),
+        lambda variant: view.finished(variant.name, variant.result(folder)),
+    )
+    name = "sweep " + " ".join(
+        o.partition("=")[0] for o in record.overrides if parse(o).is_sweep_override()
+    )
+    if batch.to:
+        Tracker().begin(batch.to, folder, name.strip())
+    interrupted = False
+    try:
+        with view:
+            batch.run(record.variants)
+    except KeyboardInterrupt:
+        interrupted = True
+
+    def read() -> dict[str, Result]:
+        return {v.name: result for v in record.variants if (result := v.result(folder))}
+
+    rows = rank(read(), settings.objective)
+    command = shlex.join(["python", "-m", "trtflow", "-m", *map(as_typed, record.overrides)])
+    report_files.write(folder, rows, name, [command])
+    best = next((row.result.folder for row in rows if row.best), None)
+    notes, tracked = [], None
+    if batch.to:
+        status = (
+            "KILLED"
+            if interrupted
+            else "FAILED"
+            if any(r.result.error for r in rows)
+            else "FINISHED"
+        )
+        try:
+            tracked = Tracker().call(
+                "children.close_parent", batch.to, folder, best, status, command
+            )
+        except TrtflowError as error:
+            notes.append(tracker.not_recorded(batch.to, folder, error))
+    if batch.to and settings.register and not interrupted:
+        if best:
+            tracker.register(batch.to, Result.read(best), settings.register)
+        else:
+            notes.append("nothing was registered: no variant is both verified and timed.")
+    if interrupted:
+        notes.append(f"stopped. To go on:  python -m trtflow {shlex.quote(f'resume={folder}')}")
+    found = read()
+    view.conclude(rank(found, settings.objective), folder, tracked, notes)
+    if interrupted:
+        raise KeyboardInterrupt
+    results = Results(found.values())
+    results.folder, results.names, results.mlflow = folder, list(found), tracked
+    results.best = next((result for result in results if result.folder == best), None)
+    results.ok = not any(result.error for result in results) and bool(best or not settings.register)
+    return results

@@ -1,0 +1,108 @@
+"""Running one variant, in whatever process and on whatever node a launcher has put it."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trtflow.backends import gpu
+from trtflow.entry.arguments import as_typed
+from trtflow.entry.job import Job, execute, explain
+from trtflow.flow import worker
+from trtflow.flow.errors import TrtflowError
+from trtflow.flow.hooks import Hook
+from trtflow.flow.quiet import Quiet
+from trtflow.manifest import ENGINE_NAMES, set_aside
+from trtflow.result import Failure, Result
+from trtflow.sweeps.variants import Variant
+from trtflow.tracking.tracker import RUN_FILE
+
+
+@dataclass
+class Task:
+    """Hydra's task function. Each job's only override is `+variant=NUMBER`."""
+
+    folder: Path
+    directory: Path
+    variants: Mapping[int, Variant]
+    gpus: tuple[gpu.Gpu, ...] | None = None
+    """Known only for this machine. The first `spread` of them share the variants."""
+    spread: int = 0
+    started: Callable[[Variant, str], None] | None = field(default=None, compare=False)
+    finished: Callable[[Variant], None] | None = field(default=None, compare=False)
+    deadline: float | None = None
+
+    def __call__(self, config: Any) -> None:
+        if not self.folder.exists():
+            raise TrtflowError(
+                f"this node can't see {self.folder}. Put output_dir on a shared disk."
+            )
+        with worker.Worker() as own:  # a launcher would lose all its jobs to one that crashes
+            self.run_in(own, self.variants[config.variant], None)
+
+    def run_in(self, own: worker.Worker, variant: Variant, device: int | None) -> bool:
+        """Whether the worker is fit for another variant."""
+
+        def progress(stage: str) -> None:
+            if self.started:
+                self.started(variant, stage)
+
+        progress("starting")
+        arguments = (self.folder, self.directory, variant, self.gpus, device)
+        try:
+            fit = own.call(f"{__name__}.run_variant", *arguments, progress=progress)
+        except TrtflowError as error:
+            if own.killed:
+                return False
+            record_failure(self.folder, variant, Failure("process", str(error), transient=True))
+            fit = False
+        if self.finished:
+            self.finished(variant)
+        return bool(fit)
+
+
+class _Reporter(Hook):
+    def stage_started(self, name: str) -> None:
+        worker.report(name)
+
+
+def run_variant(
+    sweep: Path,
+    directory: Path,
+    variant: Variant,
+    gpus: tuple[gpu.Gpu, ...] | None,
+    device: int | None,
+) -> bool:
+    """Whether this process is fit for another variant."""
+    if gpus is not None:
+        gpu.assume(gpus)
+    folder = variant.folder(sweep)
+    for leftover in folder.glob("*"):  # of an attempt that was cut short
+        if leftover.name != RUN_FILE:
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+    folder.mkdir(exist_ok=True)
+    config = variant.config if device is None else variant.config | {"device": device}
+    with contextlib.chdir(directory):
+        try:
+            job = Job.of(config, variant.overrides)
+            result = execute(job, folder, [_Reporter()], Quiet(str(sweep)))
+        except (TrtflowError, OSError) as error:
+            record_failure(sweep, variant, Failure("settings", explain(error), transient=True))
+            return False
+    # A fault on the GPU spoils its context for good.
+    return not (result.error and result.error.stage in ("validate", "benchmark") and gpu.all_gpus())
+
+
+def record_failure(sweep: Path, variant: Variant, failure: Failure) -> None:
+    """For a variant that could not leave a result of its own."""
+    folder = variant.folder(sweep)
+    for name in ENGINE_NAMES:
+        if (folder / name).exists():
+            set_aside(folder / name)
+    overrides = tuple(map(as_typed, variant.overrides))
+    Result(
+        folder, "failed", failure, started=time.time(), overrides=overrides, config=variant.config
+    ).write()

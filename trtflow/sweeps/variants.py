@@ -1,0 +1,76 @@
+"""A sweep's variants: expanded from overrides, named by what differs, and kept in sweep.json."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trtflow.entry.arguments import as_typed, parse
+from trtflow.flow.errors import TrtflowError
+from trtflow.manifest import FORMAT, from_json, read_record, to_json, write_record
+from trtflow.result import FILE, SWEEP_FILE, Result
+
+MOST = 5000
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`config` is as composed when the sweep began, so a resumed one is the same sweep."""
+
+    number: int
+    name: str
+    overrides: tuple[str, ...]
+    config: dict[str, Any]
+    problem: str | None = None
+
+    def folder(self, sweep: Path) -> Path:
+        return sweep / str(self.number)
+
+    def result(self, sweep: Path) -> Result | None:
+        folder = self.folder(sweep)
+        return Result.read(folder) if (folder / FILE).exists() else None
+
+
+@dataclass(frozen=True)
+class SweepRecord:
+    overrides: tuple[str, ...]
+    directory: Path
+    variants: tuple[Variant, ...]
+
+    def write(self, folder: Path) -> None:
+        write_record(folder / SWEEP_FILE, {"format": FORMAT} | to_json(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "SweepRecord":
+        if not (folder / SWEEP_FILE).exists():
+            raise TrtflowError(f"{folder} is not a sweep's folder: it has no {SWEEP_FILE}.")
+        return from_json(cls, read_record(folder / SWEEP_FILE), folder / SWEEP_FILE)
+
+
+def expand(overrides: Sequence[str]) -> list[tuple[str, tuple[str, ...]]]:
+    """Each combination's name and overrides."""
+    axes: dict[str, list[str]] = {}
+    for text in overrides:
+        override, key = parse(text), text.partition("=")[0]
+        axes.pop(key, None)
+        if not override.is_sweep_override():
+            axes[key] = [text]
+        elif text.startswith("hydra") or not override.is_discrete_sweep():
+            raise TrtflowError(
+                f"cannot sweep over {text}. List a setting's values, or use range()."
+            )
+        else:
+            values = itertools.islice(override.sweep_string_iterator(), MOST + 1)
+            axes[key] = list(dict.fromkeys(f"{key}={value}" for value in values))
+    count = math.prod(map(len, axes.values()))
+    if not 0 < count <= MOST:
+        raise TrtflowError(
+            f"a sweep has 1 to {MOST} variants; this one has {'more' if count else 'none'}."
+        )
+    varies = [len(values) > 1 for values in axes.values()]
+    return [
+        (" ".join(map(as_typed, itertools.compress(each, varies))) or "the only variant", each)
+        for each in itertools.product(*axes.values())
+    ]

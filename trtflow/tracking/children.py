@@ -1,0 +1,68 @@
+"""A parent run and its children. Runs in the tracking worker."""
+
+import json
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from trtflow.flow.quiet import Quiet
+from trtflow.result import FILE, SWEEP_FILE, Result, Tracked
+from trtflow.tracking import fields, runs, store
+from trtflow.tracking.tracker import Destination
+
+_uploads = ThreadPoolExecutor(6)
+_pending: dict[Path, list[Future[None]]] = {}
+
+
+def record_later(to: Destination, parent: Path, folder: Path, name: str) -> None:
+    earlier = _pending.setdefault(parent, [])
+
+    def record() -> None:
+        # With the server down, each would wait out its own retries.
+        if not any(each.done() and each.exception() for each in earlier[-8:]):
+            with Quiet(str(parent)).working():
+                runs.record(to, folder, name, runs.begin(to, parent, "sweep", None))
+
+    earlier.append(_uploads.submit(record))
+
+
+def settle(to: Destination, parent: Path, best: Path | None) -> None:
+    """Wait for the children, try again those that failed, and add the best one's engine."""
+    for upload in _pending.pop(parent, []):
+        with suppress(Exception):
+            upload.result()
+    parent_id = runs.begin(to, parent, "sweep", None)
+    for variant in json.loads((parent / SWEEP_FILE).read_bytes())["variants"]:
+        folder = parent / str(variant["number"])
+        tracked = Result.read(folder).mlflow if (folder / FILE).exists() else None
+        if (folder / FILE).exists() and not (tracked and tracked.tracking_uri == to.store):
+            runs.record(to, folder, variant["name"], parent_id)
+    if best and (result := Result.read(best)).mlflow:
+        store.client(to.store).set_tag(parent_id, "trtflow.best", result.mlflow.run_id)
+        if to.log_engines == "best":
+            runs.record(replace(to, log_engines="all"), best, None, parent_id)
+
+
+def close_parent(
+    to: Destination, folder: Path, best: Path | None, status: str, command: str
+) -> Tracked:
+    run_id, client = runs.begin(to, folder, "sweep", None), store.client(to.store)
+    try:
+        settle(to, folder, best)
+        metrics = fields.metrics(Result.read(best)) if best else {}
+        tags = {
+            "trtflow.command": command[:5000],
+            "trtflow.folder": str(folder),
+            "trtflow.sweep": "true",
+        }
+        runs.log_fields(
+            client, run_id, {}, {f"best.{key}"[:250]: value for key, value in metrics.items()}, tags
+        )
+        runs.log_records(client, run_id, folder)
+    except Exception:
+        with suppress(Exception):
+            runs.end(to, run_id, "FAILED")
+        raise
+    runs.end(to, run_id, status)
+    return Tracked(run_id, to.store)
