@@ -120,3 +120,18 @@ def prefix():
         zero=[0],
         one=[1],
     )
+
+
+def with_offset(width=256, depth=6):
+    """Two nodes round away most digits, though no value comes near fp16's limits."""
+    lines, weights = ["v0 = Identity(x)"], {"offset": 700.0}
+    for i in range(depth):
+        lines += [f"m{i} = MatMul(v{i}, w{i})", f"t{i} = Tanh(m{i})"]
+        lines += (
+            [f"up = Add(t{i}, offset)", f"v{i + 1} = Sub(up, offset)"]
+            if i == 2
+            else [f"v{i + 1} = Add(t{i}, v{i})"]
+        )
+        weights[f"w{i}"] = noise(width, width, scale=width**-0.5, seed=i)
+    body = "\n".join([*lines, f"y = Relu(v{depth})"])
+    return write(f"(float[batch,{width}] x) => (float[batch,{width}] y) {{ {body} }}", **weights)

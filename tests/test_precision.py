@@ -9,6 +9,7 @@ import trtflow
 from conftest import HAS_GPU, RIGHT, refused, run
 from graphs import answer, error, noise
 from trtflow.graph import precision, ranges
+from trtflow.graph.request import Request
 from trtflow.graph.rounding import rounding_session
 
 FP16 = ["precision=fp16", "+dims.batch=[1,2,4]"]
@@ -164,8 +165,9 @@ def test_any_graph_converts_to_a_valid_finite_one_with_no_needless_cast(tmp_path
     precision.convert(
         folder / "m.onnx",
         folder / "h.onnx",
-        ranges.measure(folder / "m.onnx", [inputs], folder),
+        ranges.measure(folder / "m.onnx", [(inputs, False)], folder),
         "real",
+        Request("fp16"),
     )
     onnx.checker.check_model(folder / "h.onnx", full_check=True)
     nodes = onnx.load(folder / "h.onnx").graph.node

@@ -72,6 +72,7 @@ class Model:
 class KeptNode:
     node: str
     reason: str
+    precision: str = "fp32"
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,15 @@ class Conversion:
     arithmetic: dict[str, float]
     kept: tuple[KeptNode, ...]
     data: Literal["real", "random"]
+    quantized: tuple[str, ...] = ()
+    calibrated: bool = False
+    """Whether some of the samples set its scales, and so can't validate it."""
+
+    def reached(self, asked: str) -> str:
+        """The asked precision if anything is in it; else the lowest that something is in."""
+        return next(
+            (each for each in (asked, "fp16") if each in self.arithmetic | self.weights), "fp32"
+        )
 
 
 @dataclass(frozen=True)
@@ -327,6 +337,7 @@ class Validation:
     metric: str | None = None
     metric_value: float | None = None
     gpu: str | None = None
+    layer_types: tuple[str, ...] = ()
     samples: Origin | None = None
     seed: int = 0
 

@@ -1,6 +1,7 @@
 """What a run leaves in result.json."""
 
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -115,11 +116,18 @@ class Result:
 class Results(list[Result]):
     """A sweep's results, in the order of its variants. `ok` is whether none failed."""
 
-    folder: Path
-    names: list[str]
-    best: Result | None
-    mlflow: Tracked | None
-    ok: bool
+    def __init__(
+        self,
+        results: Iterable[Result],
+        folder: Path,
+        names: list[str],
+        best: Result | None,
+        mlflow: Tracked | None,
+        *,
+        ok: bool,
+    ) -> None:
+        super().__init__(results)
+        self.folder, self.names, self.best, self.mlflow, self.ok = folder, names, best, mlflow, ok
 
 
 class RunFailed(TrtflowError):

@@ -9,7 +9,7 @@ from pydantic import Field
 from trtflow.flow.cache import LOOSE
 from trtflow.flow.typed import AnyCase
 
-Precision = Literal["fp32", "fp16"]
+Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 BackendName = Literal["tensorrt", "onnxruntime"]
 ShapeText = str | list[str] | None
 
@@ -85,7 +85,11 @@ class Settings:
     data: Annotated[
         str | None, "Real samples: a .npz, a .npy, a folder or module.function. Else random ones."
     ] = None
-    precision: Annotated[Precision, AnyCase, "fp32 or fp16."] = "fp32"
+    data_part: Annotated[
+        Literal["all", "search", "holdout"],
+        "As tune sets it: search leaves a quarter of `data` out, holdout validates on that alone.",
+    ] = "all"
+    precision: Annotated[Precision, AnyCase, "fp32, fp16, bf16, int8 or fp8."] = "fp32"
     backend: Annotated[BackendName, AnyCase, "tensorrt, or onnxruntime on the CPU."] = "tensorrt"
     tensorrt: TensorRT = TensorRT()
     device: Annotated[

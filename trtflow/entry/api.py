@@ -1,6 +1,7 @@
 """`trtflow.run`."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from trtflow.entry.arguments import prepare
 from trtflow.entry.compose import compose
@@ -25,6 +26,10 @@ def run(
     job = Job.of(compose(arguments.overrides), arguments.overrides)
     if job.settings.resume:
         raise TrtflowError("to resume, call trtflow.sweep.")
+    return run_job(job, new_folder(job.settings.output_dir), quiet=quiet, hooks=hooks)
+
+
+def run_job(job: Job, folder: Path, *, quiet: bool, hooks: Iterable[Hook] = ()) -> Result:
     attached = list(hooks)
     if job.settings.tracking.enabled:
         Tracker.start()
@@ -33,7 +38,7 @@ def run(
         from trtflow.report.terminal import TerminalHook
 
         attached.append(TerminalHook())
-    result = execute(job, new_folder(job.settings.output_dir), attached)
+    result = execute(job, folder, attached)
     if result.error and result.error.interrupted:
         raise KeyboardInterrupt
     if result.error:

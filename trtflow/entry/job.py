@@ -32,7 +32,7 @@ from trtflow.flow.cache import Cache
 from trtflow.flow.errors import Accident, TrtflowError, describe
 from trtflow.flow.hooks import Hook
 from trtflow.flow.quiet import Quiet
-from trtflow.flow.runner import Outcome, run_stages
+from trtflow.flow.runner import Invocation, Outcome, run_stages
 from trtflow.flow.stage import Stage
 from trtflow.flow.typed import check
 from trtflow.flow.wiring import wire
@@ -53,7 +53,7 @@ class Job:
     @classmethod
     def of(cls, tree: Tree, overrides: Sequence[str]) -> "Job":
         settings = settings_from(tree)
-        stages = wire(tree["stages"], given=(Settings, Context))
+        stages = wire(tree["stages"], given=(Settings, Context, Invocation))
         preflight(settings, stages)
         configs = dict(tree["stages"])
         for stage in stages:  # with the defaults filled in, and the user's secrets still hidden
@@ -91,7 +91,9 @@ def execute(job: Job, folder: Path, hooks: Sequence[Hook], quiet: Quiet | None =
             hook.run_started(folder, job.config)
         context = Context(folder, cache, hooks, quiet)
         with quiet.working() if quiet else nullcontext():
-            outcome = run_stages(job.stages, context, [settings])
+            outcome = run_stages(
+                job.stages, context, [settings, Invocation(job.config, job.overrides)]
+            )
         result = replace(
             _result(outcome, context),
             started=started,

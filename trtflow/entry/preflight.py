@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from trtflow.artifacts import Engine, Network, Validation
 from trtflow.flow.errors import TrtflowError
 from trtflow.flow.stage import Stage
+from trtflow.graph.request import QUANTIZED
 from trtflow.settings import Settings
 
 
@@ -19,6 +20,15 @@ def preflight(settings: Settings, stages: Sequence[Stage]) -> None:
             bounded = asked.get("metric_min") is not None or asked.get("metric_max") is not None
             if bounded and not asked["metric"]:
                 raise TrtflowError(f"a bound needs its metric:  {stage.name}.metric=top1")
+            if (
+                builds
+                and settings.precision in QUANTIZED
+                and not bounded
+                and asked["tolerance"] is None
+            ):
+                raise TrtflowError(
+                    f"{settings.precision} has no default budget. Give one:  {stage.name}.tolerance=0.05"
+                )
     if settings.register and Engine in given:
         if not settings.tracking.enabled or settings.tracking.log_engines == "none":
             raise TrtflowError("`register` needs the engine in MLflow, but tracking leaves it out.")

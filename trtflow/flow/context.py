@@ -29,7 +29,7 @@ class Context:
 
     def cached(self, key: object, make: Callable[[Path], T]) -> T:
         """`make(folder)`, or what it gave before. `key` holds everything that it depends on."""
-        value, hit = self.cache.get_or_make(digest((make, key)), make)
+        value, hit = self.cache.get_or_make(digest((getattr(make, "__func__", make), key)), make)
         self.cache_hits.append(hit)
         return value
 

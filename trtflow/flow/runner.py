@@ -9,9 +9,24 @@ from typing import Any, TypeVar
 from trtflow.flow.context import Context
 from trtflow.flow.errors import Rejected, TrtflowError
 from trtflow.flow.hooks import StageRecord
-from trtflow.flow.stage import Skipped, Stage
+from trtflow.flow.stage import Skipped, Stage, typed_settings
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A run's whole config and the overrides that made it, for a stage that starts other runs."""
+
+    config: dict[str, Any]
+    overrides: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Revision:
+    """New settings, by stage name, that a stage gives to those after it."""
+
+    settings: dict[str, dict[str, Any]]
 
 
 @dataclass
@@ -59,6 +74,13 @@ def _run(stage: Stage, context: Context, artifacts: dict[type, Any]) -> None:
         if need.kind not in artifacts and not need.optional:
             raise Skipped(f"this run has no {need.kind.__name__}")
     taken = [artifacts.get(need.kind) for need in stage.takes]
+    if Revision in artifacts and stage.name in artifacts[Revision].settings:
+        stage = replace(
+            stage,
+            settings=typed_settings(
+                stage.name, stage.function, artifacts[Revision].settings[stage.name]
+            ),
+        )
     if stage.cache:
         returned = _call_cached(stage, context, taken)
     else:

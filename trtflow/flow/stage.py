@@ -51,10 +51,16 @@ class Stage:
                         " after `*` to make it a setting."
                     )
                 takes.append(Need(kinds[0], type(None) in typing.get_args(hints[parameter.name])))
-        given = {key: secrets.reveal(value) for key, value in config.items() if key not in RESERVED}
-        settings = check(function, given, f"stages.{name}.")
+        settings = typed_settings(name, function, config)
         gives = _kinds(hints.get("return"))
         return cls(name, function, tuple(takes), gives, settings, config.get("cache") is True)
+
+
+def typed_settings(
+    name: str, function: Callable[..., Any], config: Mapping[str, Any]
+) -> dict[str, Any]:
+    given = {key: secrets.reveal(value) for key, value in config.items() if key not in RESERVED}
+    return check(function, given, f"stages.{name}.")
 
 
 def _kinds(annotation: Any) -> tuple[type, ...]:

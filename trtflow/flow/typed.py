@@ -10,12 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    TypeAdapter,
+    ValidationError,
+)
 
 from trtflow.flow.errors import TrtflowError, describe, unknown
 
 REQUIRED = inspect.Parameter.empty
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Size = Annotated[ByteSize, AfterValidator(int)]
 
 
 @dataclass(frozen=True)

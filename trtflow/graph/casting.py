@@ -76,7 +76,7 @@ class _Rewrite:
             return None
         if not self._floats(node.inputs) and node.op_type not in ("Cast", "If", "ConstantOfShape"):
             return None
-        if "dtype" in node.attributes or node.op_type.endswith("QuantizeLinear"):
+        if "dtype" in node.attributes:
             return None
         varying = [value for value in self._floats(node.inputs) if value.const_value is None]
         if node.op_type in MOVED_INPUTS and varying and not self.changed & {*varying}:

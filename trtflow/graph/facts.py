@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from trtflow.artifacts import Context, Tensor
+from trtflow.artifacts import Context, Shape, Tensor
 from trtflow.flow import files
 from trtflow.flow.digest import digest, installed
 from trtflow.flow.errors import TrtflowError
@@ -17,6 +17,16 @@ class Domain:
     kind: Literal["any", "mask", "positive", "unit", "integer", "length", "shape"] = "any"
     low: int = 0
     high: int = 2
+
+
+@dataclass
+class Seen:
+    """A tensor's peak magnitudes: highest and lowest in typical samples, and in the worst case."""
+
+    high: float = 0.0
+    low: float = float("inf")
+    worst: float = 0.0
+    shape: Shape = ()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.version_converter
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
@@ -44,7 +45,10 @@ def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 def read(path: Path) -> ir.Model:
     """The model with functions inlined and constants as initializers; external ones unread."""
-    model = ir.from_proto(read_proto(path))
+    return _normalized(ir.from_proto(read_proto(path)))
+
+
+def _normalized(model: ir.Model) -> ir.Model:
     model.ir_version = max(model.ir_version, 4)  # before 4, every weight must also be an input
     passes.RemoveInitializersFromInputsPass()(model)
     if model.functions:
@@ -109,3 +113,26 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
     finally:
         for value, tensor in held.items():
             value.const_value = tensor
+
+
+def at_least_opset(model: ir.Model, version: int) -> ir.Model:
+    """ONNX's converter sees only the skeleton; the weights are put back afterwards."""
+    if model.opset_imports.get("", version) >= version:
+        return model
+    weights = {value.name: value.const_value for value in initializers(model)}
+    try:
+        proto = onnx.version_converter.convert_version(skeleton(model), version)
+    except (
+        RuntimeError,
+        onnx.version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
+        raise TrtflowError(
+            f"this precision needs opset {version}, to which ONNX can't convert the model: "
+            f"{' '.join(str(error).split())[-200:]}\n  Export it with opset {version} or later."
+        ) from None
+    converted = _normalized(ir.from_proto(proto))
+    converted.ir_version = max(converted.ir_version, 10)
+    for value in initializers(converted):
+        value.const_value = weights.get(value.name, value.const_value)
+    return converted

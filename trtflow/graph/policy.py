@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from trtflow.graph import patterns
 from trtflow.graph.nodes import SHAPE_ONLY, constant, floats, walk
-from trtflow.graph.ranges import Seen
+from trtflow.graph.facts import Seen
 
 # A quarter of fp16's largest number, since real inputs go further than samples do.
 LARGEST = 16_000.0
+_LARGEST_AT_WORST = 56_000.0
 # Just above its smallest normal number: below that, digits are lost one by one.
 SMALLEST = 1e-4
 # Adding any score under LARGEST to this stays finite.
@@ -29,8 +30,13 @@ _SENSITIVE = {
 _BIAS_INPUT = {"Conv": 2, "ConvTranspose": 2, "Gemm": 2, "LayerNormalization": 2}
 
 
-def keep_in_fp32(model: ir.Model, seen: Mapping[str, Seen] | None) -> dict[ir.Node, str]:
-    """`seen` is None where nothing could be measured. Softmax masks are made to fit fp16."""
+def keep_in_fp32(
+    model: ir.Model, seen: Mapping[str, Seen] | None, *, narrow: bool
+) -> dict[ir.Node, str]:
+    """`seen` is None where nothing could be measured.
+
+    `narrow` is for fp16, whose range is; Softmax masks are then changed to fit it.
+    """
     nodes = [node for node in walk(model.graph) if floats([*node.inputs, *node.outputs])]
     kept = {node: _SENSITIVE[node.op_type] for node in nodes if node.op_type in _SENSITIVE}
     for reason, found in (
@@ -40,8 +46,8 @@ def keep_in_fp32(model: ir.Model, seen: Mapping[str, Seen] | None) -> dict[ir.No
     ):
         for node in found:
             kept.setdefault(node, reason)
-    masked = _fit_masks(nodes)
-    for node in nodes:
+    masked = _fit_masks(nodes) if narrow else set()
+    for node in nodes if narrow else ():
         if node not in kept and (problem := _out_of_range(node, seen, masked)):
             kept[node] = problem
     return {node: why for node, why in kept.items() if node.op_type not in SHAPE_ONLY}
@@ -91,6 +97,8 @@ def _out_of_range(
             return "no sample reaches it"
         if record.high > LARGEST:
             return f"values reach {record.high:.3g}"
+        if record.worst > _LARGEST_AT_WORST:
+            return f"values reach {record.worst:.3g} on random inputs of 0 to 255"
         if record.low < SMALLEST:
             return f"values stay under {record.low:.3g}"
     return None

@@ -1,43 +1,35 @@
 """Measuring how large and how small every fp32 tensor gets on a set of samples."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from trtflow.artifacts import Shape
 from trtflow.graph import io
+from trtflow.graph.facts import Seen
 from trtflow.graph.nodes import floats, subgraphs, walk
 from trtflow.graph.session import Session
 from trtflow.graph.shapes import infer_types
 
 
-@dataclass
-class Seen:
-    """The highest and the lowest nonzero peak magnitude that a tensor had in a sample."""
-
-    high: float = 0.0
-    low: float = float("inf")
-    shape: Shape = ()
-
-
 def measure(
-    path: Path, samples: Iterable[Mapping[str, np.ndarray]], scratch: Path
+    path: Path, samples: Iterable[tuple[Mapping[str, np.ndarray], bool]], scratch: Path
 ) -> dict[str, Seen]:
     """By the names of `io.load`. Tensors in a branch that no sample takes are absent."""
     tapped, names = _save_tapped(path, scratch)
     session = Session(tapped, optimize=False)
     seen: dict[str, Seen] = {}
-    for sample in samples:
+    for sample, is_worst_case in samples:
         taps = list(session(sample).values())
         for name, top, bottom, shape in zip(names, taps[::3], taps[1::3], taps[2::3], strict=True):
             if -1 not in shape:
                 record = seen.setdefault(name, Seen(shape=tuple(shape.tolist())))
                 peak = float(np.fmax(np.fmax(top, -bottom), 0)) if 0 not in shape else 0.0
-                record.high = max(record.high, peak)
-                record.low = min(record.low, peak or record.low)
+                record.worst = max(record.worst, peak)
+                if not is_worst_case:
+                    record.high = max(record.high, peak)
+                    record.low = min(record.low, peak or record.low)
     return seen
 
 

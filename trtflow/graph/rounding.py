@@ -27,10 +27,12 @@ _AS_THEY_ARE = (
 
 
 def rounding_session(path: Path, scratch: Path) -> Session:
-    return Session(write_rounding(path, scratch / "rounding.onnx"), optimize=False)
+    return Session(
+        io.save(with_rounding(path), scratch / "rounding.onnx", external=True), optimize=False
+    )
 
 
-def write_rounding(path: Path, target: Path) -> Path:
+def with_rounding(path: Path) -> ir.Model:
     model = io.load(path)
     infer_types(model)
     for node in list(model.graph.all_nodes()):
@@ -41,7 +43,7 @@ def write_rounding(path: Path, target: Path) -> Path:
         )
         if tensors and node.op_type not in _AS_THEY_ARE and "dtype" not in node.attributes:
             _widen(node)
-    return io.save(model, target, external=True)
+    return model
 
 
 def _widen(node: ir.Node) -> None:

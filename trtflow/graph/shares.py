@@ -9,7 +9,7 @@ import onnx_ir as ir
 from trtflow.artifacts import Shape
 from trtflow.graph import io
 from trtflow.graph.nodes import MOVED_INPUTS, SHAPE_ONLY
-from trtflow.graph.ranges import Seen
+from trtflow.graph.facts import Seen
 
 _NAMES = {
     ir.DataType.FLOAT: "fp32",
@@ -53,7 +53,12 @@ def weight_shares(model: ir.Model) -> dict[str, float]:
     sizes: Counter[str] = Counter()
     for value in io.initializers(model):
         if (tensor := value.const_value) is not None and tensor.dtype in _NAMES:
-            sizes[_NAMES[tensor.dtype]] += tensor.size
+            stored = [
+                user.outputs[0].dtype
+                for user in value.consumers()
+                if user.op_type == "QuantizeLinear" and user.inputs[0] is value
+            ]
+            sizes[_NAMES[next(filter(None, stored), tensor.dtype)]] += tensor.size
     return _shares(sizes)
 
 

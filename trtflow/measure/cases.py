@@ -15,13 +15,15 @@ from trtflow.artifacts import (
     Settings,
     Shape,
     Tensor,
-    spell,
+    spell_shapes,
 )
 from trtflow.flow.errors import TrtflowError
 from trtflow.graph.facts import Domain, facts_of
 from trtflow.measure import synthetic
 from trtflow.measure.data import Arrays, Data, Record, as_input, data_of
 
+ROLES = ("calibrate", "check", "holdout", "calibrate")
+"""What the samples are for, in turn, where one may not be judged on what shaped it."""
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 _OTHER_NAME = re.compile(r"seq|len|time|frame|token|step|node|edge|point|^t$", re.IGNORECASE)
 
@@ -78,7 +80,9 @@ class Cases:
         profiles: Profiles,
         data: Data | None,
         seed: int,
+        roles: tuple[str, ...],
     ) -> None:
+        self.roles = roles
         self.model, self.domains, self.profiles, self.data, self.seed = (
             model,
             domains,
@@ -101,7 +105,10 @@ class Cases:
                     yield self.generated(corner, draw)
 
     def generated(self, corner: Corner, draw: int = 0) -> Case:
-        seed = (self.seed, synthetic.VALIDATION)
+        seed = (
+            self.seed,
+            synthetic.HOLDOUT if self.roles == ("holdout",) else synthetic.VALIDATION,
+        )
         inputs = synthetic.generate(self.inputs, self.domains, corner.shapes, seed, draw=draw)
         count = batch_size(self.inputs, corner.shapes)
         rows = tuple(f"generated row {row} at {corner}" for row in range(count))
@@ -157,24 +164,33 @@ class Cases:
                 expected[tensor.name] = expected[tensor.name][None]
         yield Record(record.label, inputs, expected)
 
-    def real(self) -> Iterator[Case]:
-        """Every sample in every profile that can hold it."""
-        turns = [0] * len(self.profiles)
+    def count(self) -> int:
+        return sum(max(self._rows(record), 1) for record in self.records())
+
+    def _rows(self, record: Record) -> int:
+        """How many samples a record holds; 0 if it can only be run whole."""
+        counts = {record.inputs[name].shape[axis] for name, axis in self.axes.items()}
+        if len(counts) > 1 and self._holds_whole(record) is None:
+            raise TrtflowError(f"data: the arrays of {record.label} have {sorted(counts)} rows.")
+        count = counts.pop() if len(counts) == 1 else 0
+        return 0 if None in self._output_axes(record, count).values() else count
+
+    def real(self, *, once: bool = False) -> Iterator[Case]:
+        """Every sample of our roles, in every profile that can hold it or in the first."""
+        turns, number = [0] * len(self.profiles), 0
         for record in self.records():
-            counts = {record.inputs[name].shape[axis] for name, axis in self.axes.items()}
-            if len(counts) > 1 and self._holds_whole(record) is None:
-                raise TrtflowError(
-                    f"data: the arrays of {record.label} have {sorted(counts)} rows."
-                )
-            placed = False
-            for index, profile in enumerate(self.profiles):
-                for case in self._regrouped(record, index, profile, turns):
+            count = self._rows(record)
+            roles = np.array(ROLES)[np.arange(number, number + max(count, 1)) % len(ROLES)]
+            rows, number = np.flatnonzero(np.isin(roles, self.roles)), number + max(count, 1)
+            placed = not len(rows)
+            for index, profile in enumerate(self.profiles if len(rows) else ()):
+                if once and placed:
+                    break
+                for case in self._regrouped(record, rows if count else None, index, profile, turns):
                     placed = True
                     yield case
             if not placed:
-                shapes = ", ".join(
-                    f"{n} {spell(s)}" for n, s in self.shapes_of(record.inputs).items()
-                )
+                shapes = spell_shapes(self.shapes_of(record.inputs))
                 ranges = "".join(f"\n  profile {i}: {p}" for i, p in enumerate(self.profiles))
                 raise TrtflowError(f"data: no profile holds {record.label}: {shapes}{ranges}")
 
@@ -183,18 +199,19 @@ class Cases:
         return next((i for i, profile in enumerate(self.profiles) if profile.holds(shapes)), None)
 
     def _regrouped(
-        self, record: Record, index: int, profile: Profile, turns: list[int]
+        self,
+        record: Record,
+        rows: np.ndarray | None,
+        index: int,
+        profile: Profile,
+        turns: list[int],
     ) -> Iterator[Case]:
         shapes = self.shapes_of(record.inputs)
-        counts = {shapes[name][axis] for name, axis in self.axes.items()}
-        count = counts.pop() if len(counts) == 1 else 0
-        out_axes = {
-            name: self._output_axis(name, array, count) for name, array in record.expected.items()
-        }
-        if not count or None in out_axes.values():
+        if rows is None:
             if profile.holds(shapes):
                 yield self._case(record, index, None, {})
             return
+        count, out_axes = len(rows), self._output_axes(record, self._rows(record))
         name, axis = next(iter(self.axes.items()))
         low, opt, high = (max(getattr(profile[name], c)[axis], 1) for c in ("min", "opt", "max"))
         if not profile.holds(shapes | {n: _with(shapes[n], a, opt) for n, a in self.axes.items()}):
@@ -206,12 +223,15 @@ class Cases:
             is_corner = turns[index] < len(corners)
             size = corners[turns[index]] if is_corner else min(max(count - start, low), high)
             turns[index] += 1
-            yield self._case(record, index, np.arange(start, start + size) % count, out_axes)
+            yield self._case(record, index, rows[np.arange(start, start + size) % count], out_axes)
             start += size
 
-    def _output_axis(self, name: str, array: np.ndarray, count: int) -> int | None:
-        output = next(tensor for tensor in self.model.outputs if tensor.name == name)
-        return output_axis(self.inputs, output, array.shape, count)
+    def _output_axes(self, record: Record, count: int) -> dict[str, int | None]:
+        return {
+            tensor.name: output_axis(self.inputs, tensor, record.expected[tensor.name].shape, count)
+            for tensor in self.model.outputs
+            if tensor.name in record.expected
+        }
 
     def _case(
         self,
@@ -251,7 +271,23 @@ def _with(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def cases_for(
-    model: Model, built: Sequence[Tensor], profiles: Profiles, settings: Settings, context: Context
+    model: Model,
+    built: Sequence[Tensor],
+    profiles: Profiles,
+    settings: Settings,
+    context: Context,
+    *,
+    calibrating: bool = False,
+    calibrated: bool = False,
 ) -> Cases:
+    """The run's samples: those that calibrate, those that did not, or all."""
+    roles = {"all": ROLES, "search": ("calibrate", "check"), "holdout": ("holdout",)}[
+        settings.data_part
+    ]
+    roles = (
+        ("calibrate",)
+        if calibrating
+        else tuple(r for r in roles if not (calibrated and r == "calibrate"))
+    )
     domains = facts_of(model.path, context).domains
-    return Cases(model, built, domains, profiles, data_of(settings, context), settings.seed)
+    return Cases(model, built, domains, profiles, data_of(settings, context), settings.seed, roles)

@@ -1,6 +1,6 @@
 """Seeded random inputs that are valid for the graph."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_e4m3fn)
@@ -11,8 +11,7 @@ from trtflow.graph.facts import Domain
 
 Scale = Literal["normal", "small", "unit", "pixels"]
 Arrays = dict[str, np.ndarray]
-_SCALES: tuple[Scale, ...] = ("normal", "small", "unit", "pixels")
-VALIDATION, RANGES = 0, 1  # separate streams: no engine is judged on what shaped it
+VALIDATION, RANGES, HOLDOUT = 0, 1, 2  # separate streams: no engine is judged on what shaped it
 
 
 def generate(
@@ -38,14 +37,6 @@ def generate(
                 values = np.full(shape, _sequence_length(inputs, shapes))
         arrays[tensor.name] = np.asarray(values, dtype)
     return arrays
-
-
-def at_several_scales(
-    inputs: Sequence[Tensor], domains: Mapping[str, Domain], shapes: Mapping[str, Shape], seed: int
-) -> Iterator[Arrays]:
-    """What a model of unknown inputs may be given: standardized, 0 to 1 and 0 to 255."""
-    for draw, scale in enumerate(_SCALES):
-        yield generate(inputs, domains, shapes, (seed, RANGES), draw=draw, scale=scale)
 
 
 def _values(

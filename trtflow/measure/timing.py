@@ -6,22 +6,29 @@ import os
 import platform
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from trtflow.artifacts import Corner, Layer, Point, Timing
+from trtflow.artifacts import CORNERS, Corner, Layer, Point, Profiles, Timing, spell_shapes
+from trtflow.flow.errors import TrtflowError, unknown
+from trtflow.graph.profiles import parse_shapes
 from trtflow.measure.data import Arrays
 from trtflow.runtime.base import LoadedEngine
 
 if TYPE_CHECKING:
     from trtflow.runtime.cuda import Stream
-    from trtflow.runtime.engine import TensorRTEngine
+    from trtflow.runtime.slot import Slot
 
 NOISY = 0.025  # of the median, in trtexec's spirit
 _FEWEST_RUNS, _QUEUED = 10, 32
+
+
+@runtime_checkable
+class GpuTimed(Protocol):
+    def slot(self, inputs: Any, profile: int | None) -> AbstractContextManager["Slot"]: ...
 
 
 def summarize(times: Sequence[float]) -> Timing:
@@ -74,6 +81,35 @@ def time_on_gpu(stream: "Stream", enqueue: Callable[[], object], seconds: float)
     return times
 
 
+def shapes_to_time(engine: LoadedEngine, at: tuple[str, ...], asked: Sequence[str]) -> list[Corner]:
+    """Each distinct shape once, under the profile that a call would take."""
+    profiles = Profiles(engine.profiles)
+    known = profiles.corners(CORNERS if asked else at)
+    every = [corner.shapes for corner in known]
+    if asked:
+        every = [profiles[0].at("opt") | parse_shapes(text) for text in asked]
+    corners = {}
+    for shapes in every:
+        if extra := shapes.keys() - {tensor.name for tensor in engine.inputs}:
+            raise TrtflowError(
+                f"benchmark.shapes: {unknown('input', extra.pop(), profiles[0].at('opt'))}"
+            )
+        name = next(
+            (corner.name for corner in known if corner.shapes == shapes), f"shape{len(corners)}"
+        )
+        profile = engine.profile_for(tuple(shapes[tensor.name] for tensor in engine.inputs))
+        corners[spell_shapes(shapes)] = Corner(profile, name, shapes)
+    return list(corners.values())
+
+
+def main_ms(engine: LoadedEngine, inputs: Arrays, seconds: float) -> float:
+    """The median GPU time of an engine that has one, else its latency."""
+    if not isinstance(engine, GpuTimed):
+        return float(np.median(time_calls(lambda: engine(inputs), seconds)))
+    with engine.slot(inputs, None) as slot:
+        return float(np.median(time_on_gpu(slot.stream, lambda: slot.launch(slot.stream), seconds)))
+
+
 def time_point(
     engine: LoadedEngine,
     corner: Corner,
@@ -84,47 +120,44 @@ def time_point(
     seconds: float,
     layers: bool,
 ) -> Point:
-    profile = corner.profile
-    engine.warm(inputs, profile=profile)
-    time_calls(lambda: engine(inputs, profile=profile), warmup)
-    on_gpu = {}
-    if engine.library.name != "onnxruntime":
-        on_gpu = _gpu_figures(engine, inputs, profile, seconds, layers)  # type: ignore[arg-type]
-    share = seconds / 2 if on_gpu else seconds
-    latency = summarize(time_calls(lambda: engine(inputs, profile=profile), share))
-    calls_a_second = _stream_rate(engine, inputs, profile, share) if on_gpu else 1e3 / latency.mean
-    main: Timing = on_gpu.get("gpu_ms", latency)  # type: ignore[assignment]
+    time_calls(lambda: engine(inputs), warmup)
+    figures: dict[str, Any] = {}
+    if isinstance(engine, GpuTimed):
+        figures = _gpu_figures(
+            engine, inputs, seconds, engine.manifest.bytes if engine.manifest else 0
+        )
+        seconds /= 2
+    latency = summarize(time_calls(lambda: engine(inputs), seconds))
+    calls_a_second = _stream_rate(engine, inputs, seconds) if figures else 1e3 / latency.mean
+    if layers or engine.is_partitioned:
+        found: list[Layer] = engine.time_layers(inputs)
+        figures["layers"] = tuple(sorted(found, key=lambda layer: -layer.ms)) or None
+    main = figures.get("gpu_ms", latency)
     noisy = max(main.variation, (main.ci_high - main.ci_low) / 2 / main.median) > NOISY
     rate = round(calls_a_second * batch, 2)
-    return Point(profile, corner.name, corner.shapes, batch, latency, rate, noisy=noisy, **on_gpu)  # type: ignore[arg-type]
+    return Point(
+        corner.profile, corner.name, corner.shapes, batch, latency, rate, noisy=noisy, **figures
+    )
 
 
-def _gpu_figures(
-    engine: "TensorRTEngine", inputs: Arrays, profile: int, seconds: float, layers: bool
-) -> dict[str, object]:
-    with engine.slot(inputs, profile) as slot:
+def _gpu_figures(engine: GpuTimed, inputs: Arrays, seconds: float, weights: int) -> dict[str, Any]:
+    with engine.slot(inputs, None) as slot:
         stream = slot.stream
         return {
             "gpu_ms": summarize(time_on_gpu(stream, lambda: slot.launch(stream), seconds)),
             "copy_in_ms": summarize(
-                time_on_gpu(stream, lambda: slot.send(stream, 0, slot.in_size), 0.02)
+                time_on_gpu(stream, lambda: slot.send(stream, 0, slot.in_size), 0.01)
             ),
-            "copy_out_ms": summarize(time_on_gpu(stream, lambda: slot.land(stream), 0.02)),
+            "copy_out_ms": summarize(time_on_gpu(stream, lambda: slot.land(stream), 0.01)),
             "cuda_graph": slot.graph is not None,
-            "device_memory_bytes": slot.device_bytes
-            + (engine.manifest.bytes if engine.manifest else 0),
-            "layers": _layers(engine, inputs, profile) if layers else None,
+            "device_memory_bytes": slot.device_bytes + weights,
         }
 
 
-def _layers(engine: "TensorRTEngine", inputs: Arrays, profile: int) -> tuple[Layer, ...]:
-    return tuple(sorted(engine.time_layers(inputs, profile=profile), key=lambda layer: -layer.ms))
-
-
-def _stream_rate(engine: LoadedEngine, inputs: Arrays, profile: int, seconds: float) -> float:
+def _stream_rate(engine: LoadedEngine, inputs: Arrays, seconds: float) -> float:
     """Calls a second through `map`, copies included."""
-    engine.warm(inputs, profile=profile, callers=3)
-    outputs = engine.map(itertools.repeat(inputs), profile=profile)
+    engine.warm(inputs, callers=3)
+    outputs = engine.map(itertools.repeat(inputs))
     time_calls(lambda: next(outputs), 0)
     times = time_calls(lambda: next(outputs), seconds)
     return len(times) * 1e3 / sum(times)

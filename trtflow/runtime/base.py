@@ -8,7 +8,7 @@ from typing import Any, Self
 import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_e4m3fn)
 import numpy as np
 
-from trtflow.artifacts import Library, Manifest, Profile, Shape, Tensor, spell
+from trtflow.artifacts import Layer, Library, Manifest, Profile, Shape, Tensor, spell
 from trtflow.backends.tensorrt.engine import Binding
 from trtflow.flow.errors import InputError, TrtflowError, listed, unknown
 from trtflow.runtime.dlpack import GpuArray, as_array
@@ -36,6 +36,8 @@ def bindings_of(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Bi
 
 class LoadedEngine(ABC):
     """An engine that can be called, from several threads at once. `trtflow.load` makes one."""
+
+    is_partitioned = False
 
     def __init__(
         self,
@@ -69,6 +71,10 @@ class LoadedEngine(ABC):
         `callers` is how many threads will use them at once; `map` counts as three.
         """
         self(inputs, profile=profile)
+
+    def time_layers(self, inputs: Any) -> list[Layer]:
+        """Each layer's median time, where the library tells it."""
+        return []
 
     def close(self) -> None:
         self.closed = True

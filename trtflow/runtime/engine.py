@@ -162,7 +162,7 @@ class TensorRTEngine(LoadedEngine):
         """The slot that a call on host arrays would use, with those inputs on the GPU."""
         arrays, shapes, _ = self._checked(inputs)
         with self._device:
-            started = self._start(arrays, shapes, profile, None)
+            started = self._start(arrays, shapes, profile, None)  # staged, so it can be sent again
             try:
                 started[1].synchronize()
                 yield started[0]

@@ -1,9 +1,9 @@
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trtflow.artifacts import Benchmark, Context, Engine, Model, Settings, Skipped
+from trtflow.artifacts import Benchmark, Context, Engine, Model, Settings, Skipped, spell_shapes
 from trtflow.backends import gpu
 
 
@@ -16,6 +16,7 @@ def benchmark(
     at: Annotated[
         tuple[Literal["min", "opt", "max"], ...], Field(min_length=1), "The corners to time."
     ] = ("min", "opt", "max"),
+    shapes: Annotated[tuple[str, ...], "Shapes to time instead, each spelled as shapes.opt."] = (),
     warmup: Annotated[float, Field(ge=0), "Seconds of untimed calls at each shape."] = 0.2,
     seconds: Annotated[float, Field(gt=0), "Seconds of timed calls at each shape."] = 0.5,
     layers: Annotated[bool, "Time each layer too, under its ONNX nodes' names."] = False,
@@ -30,23 +31,27 @@ def benchmark(
     if layers and not device:
         context.warn("benchmark.layers: ONNX Runtime's layers are not timed.")
     cases = cases_for(model, engine.manifest.inputs, engine.profiles, settings, context)
-    points = []
-    context.progress("waiting for a quiet machine")
-    gpu_alone = device.quiet().alone() if device else nullcontext()
-    with context.alone(), gpu_alone, runners.open_engine(engine, settings) as loaded:
-        for corner in engine.profiles.corners(at):
-            context.progress(str(corner))
-            inputs, batch = (
-                runners.feed(loaded, cases.at(corner)),
-                batch_size(cases.inputs, corner.shapes),
-            )
-            point = timing.time_point(
-                loaded, corner, inputs, batch, warmup=warmup, seconds=seconds, layers=layers
-            )
-            points.append(point)
-    if noisy := [f"{p.corner} of profile {p.profile}" for p in points if p.noisy]:
+    with ExitStack() as stack:
+        with device.quiet().working() if device else nullcontext():
+            loaded = stack.enter_context(runners.open_engine(engine, settings))
+            calls = []
+            for corner in timing.shapes_to_time(loaded, at, shapes):
+                calls.append((corner, runners.feed(loaded, cases.at(corner))))
+                loaded.warm(calls[-1][1])  # compiling need not wait for a quiet machine
+        context.progress("waiting for a quiet machine")
+        points = []
+        with context.alone(), device.quiet().alone() if device else nullcontext():
+            for corner, inputs in calls:
+                context.progress(spell_shapes(corner.shapes))
+                batch = batch_size(cases.inputs, corner.shapes)
+                points.append(
+                    timing.time_point(
+                        loaded, corner, inputs, batch, warmup=warmup, seconds=seconds, layers=layers
+                    )
+                )
+    if noisy := [spell_shapes(p.shapes) for p in points if p.noisy]:
         context.warn(
-            f"the timing at {', '.join(noisy)} varies by over {timing.NOISY:.1%}. "
+            f"the timing at {' and '.join(noisy)} varies by over {timing.NOISY:.1%}. "
             "Stop other work on this machine, or raise benchmark.seconds."
         )
     return Benchmark(device.name if device else timing.cpu_name(), tuple(points))

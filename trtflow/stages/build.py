@@ -1,15 +1,13 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, ByteSize, Field
+from pydantic import Field
 
 from trtflow import backends
 from trtflow.artifacts import Context, Network, Plan, Profiles, Settings
 from trtflow.backends.options import BuildOptions
-from trtflow.flow.typed import AnyCase
+from trtflow.flow.typed import AnyCase, Size
 from trtflow.graph.facts import content_hash
-
-Size = Annotated[ByteSize, AfterValidator(int)]
 
 
 def build(

@@ -1,44 +1,74 @@
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated, Literal
 
-from trtflow.artifacts import Context, Conversion, Model, Network, Profiles, Settings, Skipped
-from trtflow.graph.facts import content_hash, versions
+from pydantic import Field
+
+from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Skipped
+from trtflow.flow import files
+from trtflow.flow.errors import TrtflowError
+from trtflow.graph import tables
+from trtflow.graph.facts import content_hash
+from trtflow.graph.request import QUANTIZED
+
+Scale = Literal["normal", "small", "unit", "pixels"]
 
 
 def convert(
-    model: Model, network: Network, profiles: Profiles, settings: Settings, context: Context
+    model: Model,
+    network: Network,
+    profiles: Profiles,
+    settings: Settings,
+    context: Context,
+    *,
+    fp32: Annotated[
+        tuple[str, ...], "Nodes to keep in fp32: names, patterns with *, or operators."
+    ] = (),
+    fp16: Annotated[
+        tuple[str, ...], "Nodes to put in fp16: unquantized, and past the guards."
+    ] = (),
+    scales: Annotated[
+        tuple[Scale, ...],
+        Field(min_length=1),
+        "Without `data`, the inputs to be right on: normal, small, unit (0 to 1), pixels (0 to 255).",
+    ] = ("normal", "small", "unit", "pixels"),
+    table: Annotated[
+        Path | None, "A calibration table of TensorRT's or ONNX Runtime's to use."
+    ] = None,
+    native_table: Annotated[
+        bool | None, "Insist that the table is, or is not, TensorRT's own."
+    ] = None,
 ) -> Network:
-    """Rewrite the graph in the asked precision; nodes that it would ruin stay in fp32."""
+    """Rewrite the graph in the asked precision; nodes that it would ruin stay in a higher one."""
     if settings.precision == "fp32":
         raise Skipped("precision is fp32")
     if network.precision != "fp32":
+        context.warn(f"the model is already {network.precision}, so it is taken as it is.")
         raise Skipped(f"the model is already {network.precision}")
-    from trtflow.measure.calibration import Calibration
-    from trtflow.measure.cases import cases_for
+    if fp16 and settings.precision == "bf16":
+        raise TrtflowError("convert.fp16 has no place in a bf16 engine. Pin to convert.fp32.")
+    from trtflow.lowering import Lowering
 
-    samples = Calibration(cases_for(model, network.inputs, profiles, settings, context))
-
-    def rewrite(folder: Path) -> tuple[Path, Conversion, str | None]:
-        from trtflow.graph import precision, ranges
-        from trtflow.graph.session import CannotRun
-
-        seen, problem = None, None
-        try:
-            context.progress("measuring ranges")
-            seen = ranges.measure(network.path, samples, context.cache.new_folder())
-        except CannotRun as error:
-            problem = (
-                f"ranges were not measured, so only validation guards against overflow: {error}"
-            )
-        context.progress("rewriting")
-        path = folder / "converted.onnx"
-        return path, precision.convert(network.path, path, seen, samples.kind), problem
-
-    key = (content_hash(network.path, context), settings.precision, samples.key, versions())
-    path, conversion, problem = context.cached(key, rewrite)
-    if problem:
-        context.warn(problem)
-    sha256 = content_hash(path, context)
-    return replace(
-        network, path=path, sha256=sha256, precision=settings.precision, conversion=conversion
+    quantizes = settings.precision in QUANTIZED
+    if quantizes and not (settings.data or table):
+        raise TrtflowError(f"{settings.precision} is calibrated on real samples:  data=samples.npz")
+    lowering = Lowering(
+        model, network, profiles, settings, context, scales, calibrates=quantizes and not table
     )
+    peaks = None
+    if quantizes:
+        peaks = tables.read(table, native_table) if table else lowering.peaks()
+        files.write_text(context.folder / tables.FILE, tables.write(peaks))
+    path, conversion = lowering.rewrite({"fp16": fp16, "fp32": fp32}, peaks)
+    conversion = replace(conversion, calibrated=lowering.calibrates)
+    precision = conversion.reached(settings.precision)
+    if precision != settings.precision:
+        why = f": {conversion.kept[-1].reason}" if conversion.kept else ""
+        context.warn(f"no node is in {settings.precision}, so the engine is {precision}{why}.")
+    elif any("random inputs" in each.reason for each in conversion.kept):
+        context.warn(
+            "some nodes stay in fp32 in case inputs run from 0 to 255. If yours don't, give `data`,"
+            " or:  'convert.scales=[normal,unit]'"
+        )
+    sha256 = content_hash(path, context)
+    return replace(network, path=path, sha256=sha256, precision=precision, conversion=conversion)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 from trtflow import lookup
@@ -13,6 +14,8 @@ def upload(settings: Settings) -> Description:
     folder, to = Path(settings.run or "").expanduser().absolute(), Destination.of(settings)
     if settings.run and (folder / FILE).exists():
         tracked = Tracker().record(to, folder)
+        if (folder / SWEEP_FILE).exists():  # a tuning run's trials
+            Tracker().call("children.settle", replace(to, log_engines="none"), folder, None)
     elif settings.run and (folder / SWEEP_FILE).exists():
         rows = rank(lookup.results_in(folder), settings.objective)
         best = next((row.result.folder for row in rows if row.best), None)

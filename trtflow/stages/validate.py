@@ -24,7 +24,7 @@ def validate(
     tolerance: Annotated[
         float | None,
         Field(ge=0, allow_inf_nan=False),
-        "Largest relative L2 error of any output in any sample; 0.005 for fp32, 0.01 for fp16.",
+        "Largest relative L2 error of any output in any sample; 0.005 for fp32, 0.01 for fp16, 0.05 for bf16.",
     ] = None,
     metric: Annotated[
         MetricName | None, "top1, cosine, or module.function(outputs, reference) -> float."
@@ -56,6 +56,8 @@ def validate(
         graph = network.path if network else None
     data = data_of(settings, context)
 
+    calibrated = bool(manifest.conversion and manifest.conversion.calibrated)
+
     def check(_: Path) -> Validation:
         from trtflow.graph.session import CannotRun
         from trtflow.measure import runners
@@ -63,7 +65,9 @@ def validate(
         from trtflow.measure.reference import Reference
         from trtflow.measure.validation import Runner, compare
 
-        cases = cases_for(model, manifest.inputs, engine.profiles, settings, context)
+        cases = cases_for(
+            model, manifest.inputs, engine.profiles, settings, context, calibrated=calibrated
+        )
         reference = Reference(model, context)
         if graph and (refusal := reference.refusal):
             raise Skipped(f"there is no GPU, and {refusal}")
@@ -109,7 +113,15 @@ def validate(
         engine.profiles,
         graph and content_hash(graph, context),
     )
-    against = (model.sha256, data, settings.seed, budget, budget.function)
+    against = (
+        model.sha256,
+        data,
+        settings.data_part,
+        calibrated,
+        settings.seed,
+        budget,
+        budget.function,
+    )
     validation = context.cached((what, against, device, manifest.library, versions()), check)
     if validation.unchecked:
         context.warn(

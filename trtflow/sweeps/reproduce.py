@@ -36,6 +36,7 @@ _RECIPE = (
     "backend",
     "tensorrt",
     "seed",
+    "data_part",
     "partition",
     "stages",
 )

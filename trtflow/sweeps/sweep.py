@@ -8,8 +8,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from trtflow.artifacts import Settings
+from trtflow.entry.api import run_job
+from trtflow.entry.compose import compose
 from trtflow.entry.arguments import as_typed, parse, prepare
-from trtflow.entry.job import new_folder, settings_from
+from trtflow.entry.job import Job, new_folder, settings_from
 from trtflow.flow.errors import TrtflowError
 from trtflow.report import files as report_files
 from trtflow.report.live import SweepView
@@ -27,6 +29,8 @@ def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
     words = prepare(overrides, multirun=True).overrides
     if resumed := resume_folder(words):
         folder, record = resumed, SweepRecord.read(resumed)
+        if record.is_search:
+            return _resume_search(folder, record, quiet)
         settings = _settings(record)
     else:
         if "tracking.enabled=false" not in words:
@@ -73,6 +77,13 @@ def _compose(words: tuple[str, ...]) -> tuple[SweepRecord, Settings]:
         launching.launcher_config(words), valid[0], [v.config for v in variants]
     )
     return SweepRecord(words, Path.cwd(), variants), valid[0]
+
+
+def _resume_search(folder: Path, record: SweepRecord, quiet: bool) -> Results:
+    saved = prepare([f"config={folder / '.hydra' / 'config.yaml'}"]).overrides
+    with exclusively(folder), contextlib.chdir(record.directory):
+        result = run_job(Job.of(compose(saved), record.overrides), folder, quiet=quiet)
+    return Results([result], folder, ["tune"], result, result.mlflow, ok=True)
 
 
 def _settings(record: SweepRecord) -> Settings:
@@ -133,8 +144,6 @@ def _run(folder: Path, record: SweepRecord, settings: Settings, quiet: bool) -> 
     view.conclude(rank(found, settings.objective), folder, tracked, notes)
     if interrupted:
         raise KeyboardInterrupt
-    results = Results(found.values())
-    results.folder, results.names, results.mlflow = folder, list(found), tracked
-    results.best = next((result for result in results if result.folder == best), None)
-    results.ok = not any(result.error for result in results) and bool(best or not settings.register)
-    return results
+    ok = not any(result.error for result in found.values()) and bool(best or not settings.register)
+    winner = next((result for result in found.values() if result.folder == best), None)
+    return Results(found.values(), folder, list(found), winner, tracked, ok=ok)

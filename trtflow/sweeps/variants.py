@@ -38,6 +38,8 @@ class SweepRecord:
     overrides: tuple[str, ...]
     directory: Path
     variants: tuple[Variant, ...]
+    is_search: bool = False
+    """Whether the folder is one run's, whose stage adds variants as it goes."""
 
     def write(self, folder: Path) -> None:
         write_record(folder / SWEEP_FILE, {"format": FORMAT} | to_json(self))

@@ -32,7 +32,9 @@ def settle(to: Destination, parent: Path, best: Path | None) -> None:
     for upload in _pending.pop(parent, []):
         with suppress(Exception):
             upload.result()
-    parent_id = runs.begin(to, parent, "sweep", None)
+    recorded = Result.read(parent).mlflow if (parent / FILE).exists() else None
+    is_closed = recorded and recorded.tracking_uri == to.store
+    parent_id = recorded.run_id if recorded and is_closed else runs.begin(to, parent, "sweep", None)
     for variant in json.loads((parent / SWEEP_FILE).read_bytes())["variants"]:
         folder = parent / str(variant["number"])
         tracked = Result.read(folder).mlflow if (folder / FILE).exists() else None

@@ -19,7 +19,7 @@ from trtflow.tracking import fields, store
 from trtflow.tracking.tracker import RUN_FILE, Destination, run_name
 
 MODELS_EXPERIMENT = "trtflow-models"
-_RECORDS = (".log", ".html", ".yaml", ".json", ".csv")
+_RECORDS = (".log", ".html", ".yaml", ".json", ".csv", ".cache")
 _open: dict[str, str] = {}  # run id to store
 _opening = threading.Lock()
 

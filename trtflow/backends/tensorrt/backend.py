@@ -1,5 +1,6 @@
 """Parsing and building in a process of their own, because the native code can abort."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,29 @@ class TensorRT:
     def __init__(self, settings: Settings) -> None:
         self.library = library.find(settings.tensorrt.library, to_build=True)
         self._device = settings.device
+        self.never: Mapping[str, str] = library.refused_by_builder(self.library)
+
+    def lacking(self, precision: str) -> dict[str, str]:
+        return library.lacking(self.library, precision)
+
+    def refusals(self, path: Path, profiles: Profiles, context: Context) -> list[Refusal]:
+        try:
+            if library.needs_gpu(self.library, BuildOptions()):  # such a build takes minutes
+                self.parse(path, context)
+            else:
+                self.build(path, profiles, BuildOptions(), context.cache.new_folder(), context)
+        except Unsupported as error:
+            return error.refusals
+        return []
 
     def parse(self, path: Path, context: Context) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         device = self._gpu(BuildOptions())
         facts = facts_of(path, context)
         parsed = self._call("parser.describe", context, None, device, path, facts)
         return parsed[0], parsed[1]
+
+    def variations(self) -> list[dict[str, Any]]:
+        return library.variations(self.library)
 
     def target(self, options: BuildOptions) -> object:
         library.check_options(self.library, options)

@@ -66,6 +66,17 @@ def refused_by_builder(library: Library) -> dict[str, str]:
     )
 
 
+def lacking(library: Library, precision: str) -> dict[str, str]:
+    if library.name == "rtx" and precision == "int8":
+        return dict.fromkeys(("Conv", "ConvTranspose"), f"{library} builds no int8 convolution")
+    return {}
+
+
+def variations(library: Library) -> list[dict[str, Any]]:
+    streams = [{"max_aux_streams": 4}]
+    return streams if library.name == "rtx" else [{"optimization_level": 5}, *streams]
+
+
 def needs_gpu(library: Library, options: BuildOptions) -> bool:
     return library.name == "standard" or "current" in (options.target_gpus or ())
 

@@ -1,0 +1,104 @@
+import shutil
+
+import numpy as np
+import pytest
+from mlflow import MlflowClient
+
+import graphs
+import trtflow
+from conftest import HAS_GPU, QUICK, refused, run
+from graphs import noise
+from trtflow import lookup
+from trtflow.graph.sensitivity import blame
+from trtflow.manifest import open_engine
+
+TUNE = ["pipeline=tune", "+dims.batch=[1,4,8]", *QUICK]
+HERE = f"backend={'tensorrt' if HAS_GPU else 'onnxruntime'}"
+
+
+@pytest.mark.no_gpu
+def test_refuses_to_rank_tensorrt_engines_without_a_gpu():
+    assert "backend=onnxruntime" in refused(*TUNE)
+
+
+def test_winner_its_yaml_its_children_and_resuming(server):
+    np.savez("d.npz", x=noise(32, 32))
+    words = [
+        *TUNE,
+        HERE,
+        graphs.dense(),
+        "data=d.npz",
+        "tracking.enabled=true",
+        f"tracking.uri={server}",
+    ]
+    result = run(*words, "tune.traffic=[{dims:{batch:2},weight:3},{shapes:x:8x32}]")
+    assert result.status == "verified" and result.validation.tolerance == 0.01
+    assert [point.batch for point in result.benchmark.points] == [2, 8]
+    assert result.profiles[0]["x"].min == (1, 32) and (result.folder / "report.html").exists()
+    assert int(result.validation.outputs[0].worst_sample.split()[1]) % 4 == 2  # a held-out row
+    direct = run(f"config={result.folder}/winner.yaml", "output_dir=fresh")
+    assert (direct.status, direct.conversion, direct.profiles) == (
+        "verified",
+        result.conversion,
+        result.profiles,
+    )
+    client, trials = MlflowClient(server), lookup.results_in(result.folder)
+    parents = {
+        client.get_run(t.mlflow.run_id).data.tags["mlflow.parentRunId"] for t in trials.values()
+    }
+    assert parents == {result.mlflow.run_id} and len(trials) >= 4
+
+    shutil.rmtree(result.folder / "1")
+    (resumed,) = trtflow.sweep([f"resume={result.folder}"], quiet=True)
+    redone = [
+        name
+        for name, t in lookup.results_in(result.folder).items()
+        if name in trials and t.started != trials[name].started
+    ]
+    assert redone == [list(trials)[1]] and resumed.mlflow.run_id == result.mlflow.run_id
+    assert run("pipeline=reproduce", f"run={result.folder}").status == "verified"
+
+
+def test_rounding_is_mended_with_few_nodes():
+    result = run(*TUNE, HERE, graphs.with_offset(), "tune.precisions=[fp16]")
+    kept = {each.node for each in result.conversion.kept}
+    assert result.status == "verified" and result.conversion.arithmetic["fp16"] > 0.9
+    assert not kept or {"to_up", "to_v3"} == kept  # a GPU may fuse the two and round only once
+    assert all(f"kept higher: {node}" in result.description.facts for node in kept)
+    assert kept or HAS_GPU
+
+
+def test_a_metric_can_be_the_budget():
+    np.savez("d.npz", x=noise(32, 32))
+    words = [
+        "validate.metric=cosine",
+        "validate.metric_min=0.999",
+        "tune.precisions=[int8]",
+        "data=d.npz",
+    ]
+    result = run(*TUNE, HERE, graphs.dense(), *words)
+    assert result.engine.precision == "int8" and result.validation.metric_value >= 0.999
+
+
+def test_fails_with_the_closest_when_nothing_meets_the_budget():
+    message = refused(*TUNE, HERE, "tune.precisions=[fp16]", "validate.tolerance=1e-12")
+    assert "no engine meets the budget" in message and "an error of" in message
+    assert "tune.max_size" in refused(*TUNE, HERE, "tune.precisions=[fp32]", "tune.max_size=1KB")
+
+
+@pytest.mark.gpu
+def test_a_size_limit_gives_up_the_one_shape_profiles():
+    plain = run("precision=fp16")
+    result = run(
+        *TUNE,
+        "dims.batch=[1,8,32]",
+        "tune.precisions=[fp16]",
+        f"tune.max_size={plain.engine.bytes + 999}",
+    )
+    assert len(open_engine(result.folder).profiles) == 1
+
+
+def test_blame_finds_the_worst_of_many_in_few_measurements():
+    errors = dict.fromkeys(map(str, range(1000)), 1e-4) | {"137": 0.5, "802": 0.2}
+    blamed = blame(list(errors), lambda low: sum(errors[node] ** 2 for node in low) ** 0.5, 44)
+    assert list(blamed.items())[:2] == [("137", 0.5), ("802", 0.2)] and len(blamed) == 1000

@@ -1,0 +1,111 @@
+"""Q/DQ pairs, placed by ONNX Runtime's quantizer and put in the form that TensorRT fuses."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from trtflow.graph.nodes import constant, is_float
+from trtflow.graph.request import WEIGHTED
+
+LARGEST = {"int8": 127.0, "fp8": 448.0}
+_SMALLEST_SCALE = 2.0**-16  # scales become fp16, which has few digits left below this
+
+
+def candidates(model: ir.Model) -> list[ir.Node]:
+    return [
+        node
+        for node in model.graph
+        if node.op_type in WEIGHTED
+        and is_float(node.outputs[0])
+        and constant(node.inputs[0]) is None
+        and (weight := constant(node.inputs[1])) is not None
+        and weight.ndim >= 2
+    ]
+
+
+def channel_axis(node: ir.Node, rank: int) -> int:
+    """The axis of a weight along which the node's output channels lie."""
+    if node.op_type == "Gemm":
+        return 1 - node.attributes.get_int("transB", 0)
+    return {"Conv": 0, "ConvTranspose": 1}.get(node.op_type, rank - 1)
+
+
+def quantize(
+    model: ir.Model,
+    names: Collection[str],
+    peaks: Mapping[str, float],
+    precision: str,
+    for_cpu: bool,
+) -> ir.Model:
+    """Symmetric: per tensor for activations, per channel for weights. Biases stay as they are."""
+    from onnxruntime.quantization import CalibrationMethod, QuantType
+    from onnxruntime.quantization.calibrate import TensorsData
+    from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
+    from onnxruntime.quantization.quant_utils import add_infer_metadata
+
+    chosen = [node for node in model.graph if node.name in names]
+    used = {str(node.inputs[0].name) for node in chosen if node.inputs[0]}
+    ends = {
+        name: (np.array(-peaks[name], np.float32), np.array(peaks[name], np.float32))
+        for name in used
+    }
+    options = {
+        "ActivationSymmetric": True,
+        "WeightSymmetric": True,
+        "QuantizeBias": False,
+        # TensorRT quantizes weights itself; so does ONNX Runtime only if they come quantized.
+        "AddQDQPairToWeight": not for_cpu or precision == "fp8",
+        "OpTypesToExcludeOutputQuantization": list(WEIGHTED),
+        "TensorQuantOverrides": {
+            str(weight.name): [{"axis": channel_axis(node, len(weight.shape)), "symmetric": True}]
+            for node in chosen
+            if (weight := node.inputs[1]) is not None and weight.shape is not None
+        },
+    }
+    proto: onnx.ModelProto = ir.to_proto(model)
+    add_infer_metadata(proto)  # it has its types; without this mark it is saved and read again
+    ranges, int8 = TensorsData(CalibrationMethod.MinMax, ends), QuantType.QInt8
+    quantizer = QDQQuantizer(
+        proto, True, False, int8, int8, ranges, list(names), [], list(WEIGHTED), options
+    )
+    result = ir.from_proto(quantizer.quantize_model())
+    passes.TopologicalSortPass()(result)
+    _spare_other_users(result, names)
+    _set_type(result, precision)
+    return result
+
+
+def _spare_other_users(model: ir.Model, names: Collection[str]) -> None:
+    """The quantizer gives every user of a tensor the rounded one, pinned nodes included."""
+    for node in model.graph:
+        quantizer = node.inputs[0].producer() if node.inputs and node.inputs[0] else None
+        if node.op_type == "DequantizeLinear" and quantizer and (source := quantizer.inputs[0]):
+            rounded = node.outputs[0]
+            for user, index in list(rounded.uses()):
+                if user.name not in names:
+                    user.replace_input_with(index, source)
+            for index, output in enumerate(model.graph.outputs):
+                if output is rounded:
+                    model.graph.outputs[index] = source
+                    source.name, rounded.name = rounded.name, source.name
+            rounded.type, rounded.shape = source.type, source.shape
+
+
+def _set_type(model: ir.Model, precision: str) -> None:
+    """fp8 takes the same places as int8, with the same peaks mapped onto its own range."""
+    dtype = ir.DataType.INT8 if precision == "int8" else ir.DataType.FLOAT8E4M3FN
+    pairs = [node for node in model.graph if node.op_type == "QuantizeLinear"]
+    for scale, zero in dict.fromkeys((node.inputs[1], node.inputs[2]) for node in pairs):
+        values = constant(scale)
+        assert scale is not None and zero is not None and values is not None
+        scaled = np.maximum(values * LARGEST["int8"] / LARGEST[precision], _SMALLEST_SCALE)
+        scale.const_value = ir.tensor(np.asarray(scaled, np.float32))
+        zero.const_value, zero.dtype = (
+            ir.Tensor(np.zeros(values.shape, dtype.numpy()), dtype),
+            dtype,
+        )
+    for node in pairs:
+        node.outputs[0].dtype = dtype

@@ -1,0 +1,17 @@
+"""What a conversion is asked for. Plain values, for cache keys."""
+
+from dataclasses import dataclass, field
+
+QUANTIZED = ("int8", "fp8")
+WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
+"""The operators that are quantized, where one operand is a weight."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """`pins` holds patterns by precision; `lacking`, operators that the backend can't lower."""
+
+    precision: str
+    pins: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    lacking: dict[str, str] = field(default_factory=dict)
+    for_cpu: bool = False

@@ -1,0 +1,172 @@
+"""How much error each node's rounding causes, measured on the CPU with no build.
+
+One graph serves every question: in it, each node rounds or not by a switch that is an input.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from trtflow.graph import io, policy, quantize
+from trtflow.graph.nodes import MOVED_INPUTS, SHAPE_ONLY, constant, floats
+from trtflow.graph.request import QUANTIZED
+from trtflow.graph.session import Session
+from trtflow.graph.shapes import infer_types
+
+_TYPES = {
+    "fp16": ir.DataType.FLOAT16,
+    "bf16": ir.DataType.BFLOAT16,
+    "int8": ir.DataType.INT8,
+    "fp8": ir.DataType.FLOAT8E4M3FN,
+}
+
+
+class Switchboard:
+    """`nodes` are the ones in low precision: `only` those, or else all that compute but `kept`."""
+
+    def __init__(
+        self,
+        path: Path,
+        scratch: Path,
+        precision: str,
+        kept: Collection[str],
+        only: Collection[str],
+        peaks: Mapping[str, float],
+    ) -> None:
+        model = io.load(path)
+        infer_types(model)
+        policy.keep_in_fp32(model, None, narrow=precision != "bf16")  # fits the masks
+        if precision != "fp16":
+            model = io.at_least_opset(model, 19)
+            infer_types(model)
+        self._graph, self._precision = model.graph, precision
+        chosen = [
+            n
+            for n in model.graph
+            if (n.name in only if only else _rounds(n) and n.name not in kept)
+        ]
+        self.nodes = [str(node.name) for node in chosen]
+        activations = {
+            node: peaks.get(str(node.inputs[0] and node.inputs[0].name), 1.0) for node in chosen
+        }
+        for index, node in enumerate(chosen):
+            switch = ir.val(f"trtflow/switch{index}", ir.DataType.BOOL, [])
+            model.graph.inputs.append(switch)
+            self._wire(node, switch, activations[node])
+        model.opset_imports[""] = max(model.opset_imports[""], 9)
+        self._session = Session(
+            io.save(model, scratch / "switched.onnx", external=True), optimize=False
+        )
+
+    def __call__(
+        self, inputs: Mapping[str, np.ndarray], low: Collection[str]
+    ) -> dict[str, np.ndarray]:
+        switches = {
+            f"trtflow/switch{i}": np.array(name in low) for i, name in enumerate(self.nodes)
+        }
+        return self._session({**inputs, **switches})
+
+    def _wire(self, node: ir.Node, switch: ir.Value, peak: float) -> None:
+        is_quantized = self._precision in QUANTIZED
+        for index, value in enumerate(node.inputs[: 2 if is_quantized else None]):
+            if value is not None and floats([value]) and not (node.op_type == "Resize" and index):
+                steps = self._switched(value, switch, self._scale(node, value, peak))
+                self._graph.insert_before(node, steps)
+                node.replace_input_with(index, steps[-1].outputs[0])
+        for value in floats(node.outputs) if not is_quantized else ():
+            users, steps = list(value.uses()), self._switched(value, switch, None)
+            self._graph.insert_after(node, steps)
+            result = steps[-1].outputs[0]
+            for user, index in users:
+                user.replace_input_with(index, result)
+            for index, output in enumerate(self._graph.outputs):
+                if output is value:
+                    self._graph.outputs[index] = result
+                    value.name, result.name = result.name, value.name
+
+    def _scale(self, node: ir.Node, value: ir.Value, peak: float) -> np.ndarray | None:
+        if self._precision not in QUANTIZED:
+            return None
+        peaks = np.array(peak)
+        if (weight := constant(value)) is not None:
+            channels = quantize.channel_axis(node, weight.ndim)
+            peaks = np.abs(weight).max(
+                tuple(a for a in range(weight.ndim) if a != channels), keepdims=True
+            )
+        return np.asarray(np.maximum(peaks, 1e-12) / quantize.LARGEST[self._precision], np.float32)
+
+    def _switched(
+        self, value: ir.Value, switch: ir.Value, scale: np.ndarray | None
+    ) -> list[ir.Node]:
+        """An If, so that a node that is switched off costs next to nothing."""
+        steps: list[ir.Node] = []
+
+        def add(op: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
+            steps.append(ir.node(op, inputs, attributes, name=self._name()))  # type: ignore[arg-type]
+            steps[-1].outputs[0].name = self._name()
+            return steps[-1].outputs[0]
+
+        def number(array: np.ndarray | float) -> ir.Value:
+            return add("Constant", value=ir.tensor(np.asarray(array, np.float32)))
+
+        def branch(result: ir.Value) -> ir.Graph:
+            result.dtype = ir.DataType.FLOAT
+            nodes = list(steps)
+            steps.clear()
+            return ir.Graph([], [result], nodes=nodes, name=self._name())
+
+        rounded = value if scale is None else add("Div", value, number(scale))
+        if self._precision == "int8":
+            rounded = add("Round", add("Clip", rounded, number(-128), number(127)))
+        else:
+            rounded = add("Cast", add("Cast", rounded, to=int(_TYPES[self._precision])), to=1)
+        low = branch(rounded if scale is None else add("Mul", rounded, number(scale)))
+        same = branch(add("Identity", value))
+        add("If", switch, then_branch=low, else_branch=same).dtype = ir.DataType.FLOAT
+        return steps
+
+    _names = 0
+
+    def _name(self) -> str:
+        self._names += 1
+        return f"trtflow/rounding{self._names}"
+
+
+def _rounds(node: ir.Node) -> bool:
+    if node.op_type in MOVED_INPUTS:
+        return bool(floats(node.outputs)) and constant(node.inputs[0]) is not None
+    return bool(floats(node.outputs) and floats(node.inputs)) and node.op_type not in (
+        *SHAPE_ONLY,
+        "Cast",
+        "If",
+    )
+
+
+def blame(
+    nodes: Sequence[str], error: Callable[[Collection[str]], float], trials: int
+) -> dict[str, float]:
+    """Each node's error when it alone is low, largest first, from about `trials` measurements.
+
+    Roundings are independent, so squared errors add up. The worst group is halved again and again;
+    the nodes of a group that is never split share its error.
+    """
+
+    def entry(group: Sequence[str]) -> tuple[float, Sequence[str]]:
+        return -error(set(group)), group
+
+    heap, blamed = [entry(nodes)], {}
+    for _ in range(trials // 2):
+        while heap and len(heap[0][1]) <= 1:
+            negative, group = heapq.heappop(heap)
+            blamed |= dict.fromkeys(group, -negative)
+        if heap:
+            _, group = heapq.heappop(heap)
+            for half in (group[: len(group) // 2], group[len(group) // 2 :]):
+                heapq.heappush(heap, entry(half))
+    for negative, group in heap:
+        blamed |= dict.fromkeys(group, -negative / math.sqrt(len(group) or 1))
+    return dict(sorted(blamed.items(), key=lambda item: -item[1]))

@@ -1,0 +1,107 @@
+"""Measuring a network's ranges and rewriting it in a precision that the backend can build."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from trtflow import backends
+from trtflow.artifacts import Context, Conversion, Model, Network, Profiles, Settings
+from trtflow.flow.errors import TrtflowError
+from trtflow.graph.facts import Seen, content_hash, versions
+from trtflow.graph.request import QUANTIZED, WEIGHTED, Request
+from trtflow.measure.calibration import Calibration
+from trtflow.measure.cases import cases_for
+from trtflow.measure.synthetic import Scale
+
+_MOST_RETREATS = 6
+
+
+class Lowering:
+    def __init__(
+        self,
+        model: Model,
+        network: Network,
+        profiles: Profiles,
+        settings: Settings,
+        context: Context,
+        scales: Sequence[Scale],
+        *,
+        calibrates: bool,
+    ) -> None:
+        self._path, self._profiles, self._settings, self._context = (
+            network.path,
+            profiles,
+            settings,
+            context,
+        )
+        self.calibrates = calibrates
+        if settings.data_part == "holdout":  # those are for judging the engine, not for making it
+            settings = replace(settings, data_part="search")
+        cases = cases_for(
+            model, network.inputs, profiles, settings, context, calibrating=calibrates
+        )
+        if calibrates and cases.count() < 2:
+            raise TrtflowError(
+                "calibrating takes two samples at least: one is left to validate on."
+            )
+        self._samples = Calibration(cases, scales)
+        self._key = (content_hash(network.path, context), self._samples.key, versions())
+        self._seen, self._problem = context.cached(self._key, self._measure)
+        if self._problem:
+            context.warn(
+                f"ranges were not measured, so only validation guards against overflow: {self._problem}"
+            )
+
+    def _measure(self, _: Path) -> tuple[dict[str, Seen] | None, str | None]:
+        from trtflow.graph import ranges
+        from trtflow.graph.session import CannotRun
+
+        self._context.progress("measuring ranges")
+        try:
+            return ranges.measure(self._path, self._samples, self._context.cache.new_folder()), None
+        except CannotRun as error:
+            return None, str(error)
+
+    def peaks(self) -> dict[str, float]:
+        if self._seen is None:
+            raise TrtflowError(
+                f"cannot calibrate: {self._problem}\n  Give a table:  convert.table=FILE"
+            )
+        return {name: seen.high for name, seen in self._seen.items() if 0 < seen.high < 1e30}
+
+    def rewrite(
+        self, pins: dict[str, tuple[str, ...]], peaks: Mapping[str, float] | None
+    ) -> tuple[Path, Conversion]:
+        settings, context = self._settings, self._context
+        backend = backends.choose(settings)
+        lacking = backend.lacking(settings.precision)
+        first = Request(
+            settings.precision, pins, lacking, for_cpu=settings.backend == "onnxruntime"
+        )
+        # Every operator that builds in fp32 builds in fp16, so only the others are tried out.
+        tries_out = settings.precision != "fp16" and not first.for_cpu
+
+        def make(folder: Path) -> tuple[Path, Conversion]:
+            from trtflow.graph import precision
+
+            path, request = folder / "converted.onnx", first
+            for _ in range(_MOST_RETREATS):
+                context.progress("rewriting")
+                conversion = precision.convert(
+                    self._path, path, self._seen, self._samples.kind, request, peaks
+                )
+                refusals = backend.refusals(path, self._profiles, context) if tries_out else []
+                blamed = {each.operator for each in refusals}
+                if settings.precision in QUANTIZED:  # the blame may fall on a Q or a DQ beside it
+                    blamed = blamed & {*WEIGHTED} or (
+                        {*WEIGHTED} if blamed - set(backend.never) else set()
+                    )
+                if not (new := blamed - request.lacking.keys() - set(backend.never)):
+                    break
+                reason = f"{backend.library} can't build it in {settings.precision}"
+                request = replace(
+                    request, lacking=request.lacking | dict.fromkeys(sorted(new), reason)
+                )
+            return path, conversion
+
+        return context.cached((self._key, first, peaks, tries_out and backend.library), make)

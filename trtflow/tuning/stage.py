@@ -1,0 +1,114 @@
+import time
+from dataclasses import replace
+from typing import Annotated
+
+from pydantic import Field
+
+from trtflow import backends
+from trtflow.artifacts import Context, Description, Model, Network, Profiles, Recipe, Settings
+from trtflow.backends import gpu
+from trtflow.flow.errors import TrtflowError
+from trtflow.flow.runner import Invocation, Revision
+from trtflow.flow.typed import AnyCase, Size
+from trtflow.graph.request import QUANTIZED
+from trtflow.settings import Precision
+from trtflow.tuning.space import Traffic
+
+
+def tune(
+    model: Model,
+    network: Network,
+    profiles: Profiles,
+    settings: Settings,
+    invocation: Invocation,
+    context: Context,
+    *,
+    seconds: Annotated[float, Field(gt=0), "No trial starts after this long."] = 600,
+    precisions: Annotated[
+        tuple[Annotated[Precision, AnyCase], ...],
+        "The precisions to try; by default all that can be.",
+    ] = (),
+    traffic: Annotated[
+        tuple[Traffic, ...],
+        "The shapes that matter: a list of {dims, shapes, weight}; else the corners.",
+    ] = (),
+    max_memory: Annotated[Size | None, "Limit on the engine's device memory, such as 2GiB."] = None,
+    max_size: Annotated[Size | None, "Limit on the engine's file."] = None,
+) -> tuple[Profiles, Settings, Revision, Recipe, Description]:
+    """Find the fastest engine inside the budget; the stages after this one then build it."""
+    if settings.backend == "tensorrt" and not gpu.find(settings.device):
+        raise TrtflowError(
+            "TensorRT engines are ranked by timing them, and there is no GPU.\n"
+            "  To tune on the CPU:  backend=onnxruntime"
+        )
+    from trtflow.graph.session import CannotRun
+    from trtflow.measure.cases import cases_for
+    from trtflow.tuning import outcome, space
+    from trtflow.tuning.repair import Repair
+    from trtflow.tuning.search import Search
+    from trtflow.tuning.trials import Objective, Trial, Trials
+
+    if settings.data and cases_for(model, network.inputs, profiles, settings, context).count() < 3:
+        raise TrtflowError("tuning takes three samples at least: one is held out for the winner.")
+    base = outcome.base_config(invocation.config, f"{__name__}.tune")
+    targets = space.targets_of(profiles, traffic, network.inputs)
+    objective = Objective(settings.objective, targets, max_memory, max_size)
+
+    def config_of(candidate: space.Candidate) -> dict[str, object]:
+        return space.config_of(candidate, base, profiles, targets)
+
+    def repair(trial: Trial) -> Repair | None:
+        context.progress(f"{trial.candidate.name}: finding the nodes to keep higher")
+        try:
+            return (
+                Repair(trial, model, network, profiles, settings, context)
+                if trial.result.conversion
+                else None
+            )
+        except CannotRun as error:
+            context.warn(f"{trial.candidate.precision} was not mended: {error}")
+            return None
+
+    build, on_gpu = base["stages"]["build"], settings.backend == "tensorrt"
+    variations = [
+        v for v in backends.choose(settings).variations() if all(build[key] is None for key in v)
+    ]
+    trials = Trials(
+        config_of, objective, settings, invocation.overrides, context, time.time() + seconds
+    )
+    search = Search(trials, repair, variations, may_drop_tf32=on_gpu and build["tf32"] is None)
+    try:
+        one_shapes = on_gpu and bool(space.one_shape_profiles(profiles, targets))
+        search.run(
+            precisions or _precisions(network, settings, base["stages"]["convert"]), one_shapes
+        )
+        winner, held_out = outcome.choose(search, trials, objective, model, settings, context)
+    finally:
+        outcome.report(trials, settings)
+        trials.close()
+    config = config_of(winner.candidate)
+    assert winner.result.profiles is not None
+    return (
+        Profiles(winner.result.profiles),
+        replace(settings, precision=winner.candidate.precision, data_part="holdout"),  # type: ignore[arg-type]
+        outcome.revision(config),
+        outcome.recipe(config, context),
+        outcome.describe(winner, held_out, search, trials, context),
+    )
+
+
+def _precisions(network: Network, settings: Settings, convert: dict[str, object]) -> list[str]:
+    """The likeliest winner first. A CPU has no fast 16-bit or fp8 arithmetic."""
+    if network.precision != "fp32":
+        return ["fp32"]
+    every = (
+        ["fp16", "fp32", "bf16", "int8", "fp8"]
+        if settings.backend == "tensorrt"
+        else ["fp32", "int8", "fp16"]
+    )
+    calibrated = settings.data or convert["table"]
+    return [
+        p
+        for p in every
+        if (calibrated or p not in QUANTIZED) and not (p == "bf16" and convert["fp16"])
+    ]

@@ -1,0 +1,162 @@
+"""Running candidates as the variants of a sweep in the tuning run's folder, and scoring them."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trtflow.artifacts import Context, Settings, Timing
+from trtflow.entry.arguments import prepare
+from trtflow.entry.job import Job
+from trtflow.entry.pipelines import Tree, merge, to_yaml
+from trtflow.flow import files
+from trtflow.flow.errors import TrtflowError
+from trtflow.result import SWEEP_FILE, Result
+from trtflow.sweeps.batch import Batch
+from trtflow.sweeps.variants import SweepRecord, Variant
+from trtflow.tracking.tracker import Tracker
+from trtflow.tuning.space import Candidate, Target
+
+
+@dataclass(frozen=True)
+class Trial:
+    candidate: Candidate
+    result: Result
+    score: float = math.inf
+    """Milliseconds: a call's for latency, a sample's for throughput."""
+    excess: str | None = None
+    """The limit that it is over."""
+
+    @property
+    def error(self) -> float:
+        return self.result.validation.error if self.result.validation else math.inf
+
+    @property
+    def passed(self) -> bool:
+        return self.result.status == "verified" and not self.excess
+
+    @property
+    def missed_budget(self) -> bool:
+        return bool(self.result.validation and not self.result.validation.passed)
+
+
+@dataclass(frozen=True)
+class Objective:
+    kind: str
+    targets: Sequence[Target]
+    max_memory: int | None
+    max_size: int | None
+
+    def score(self, ms: Sequence[float], batches: Sequence[int]) -> float:
+        """Latency is a geometric mean, so that the largest shape does not outvote the others."""
+        weights = [target.weight for target in self.targets]
+        if self.kind == "throughput":
+            samples = sum(w * max(b, 1) for w, b in zip(weights, batches, strict=True))
+            return sum(w * t for w, t in zip(weights, ms, strict=True)) / samples
+        return math.exp(
+            sum(w * math.log(t) for w, t in zip(weights, ms, strict=True)) / sum(weights)
+        )
+
+    def judge(self, candidate: Candidate, result: Result) -> Trial:
+        if not (result.benchmark and result.engine):
+            return Trial(candidate, result)
+        points = result.benchmark.points
+        times: list[Timing] = [point.gpu_ms or point.latency_ms for point in points]
+        score = self.score([each.median for each in times], [point.batch for point in points])
+        memory = max(point.device_memory_bytes or result.engine.bytes for point in points)
+        limits = (
+            ("max_size", self.max_size, result.engine.bytes),
+            ("max_memory", self.max_memory, memory),
+        )
+        excess = (
+            f"{used:,} bytes is over tune.{key}"
+            for key, most, used in limits
+            if most and used > most
+        )
+        return Trial(candidate, result, score, next(excess, None))
+
+
+class Trials:
+    def __init__(
+        self,
+        config_of: Callable[[Candidate], Tree],
+        objective: Objective,
+        settings: Settings,
+        overrides: Sequence[str],
+        context: Context,
+        deadline: float,
+    ) -> None:
+        self._config_of, self._objective, self._context = config_of, objective, context
+        self.folder, self.deadline = context.folder, deadline
+        self.done: dict[Candidate, Trial] = {}
+        words = prepare(overrides).overrides
+        resumed = (self.folder / SWEEP_FILE).exists()
+        self._record = (
+            SweepRecord.read(self.folder) if resumed else SweepRecord(words, Path.cwd(), (), True)
+        )
+        self._record.write(self.folder)
+        settings = replace(settings, tracking=replace(settings.tracking, log_engines="none"))
+        self._batch = Batch(self.folder, settings, words, self._working, lambda variant: None)
+
+    def _working(self, variant: Variant, stage: str) -> None:
+        self._context.progress(f"{variant.name}: {stage}")
+
+    @property
+    def out_of_time(self) -> bool:
+        return time.time() > self.deadline
+
+    def run(self, candidates: Iterable[Candidate]) -> list[Trial]:
+        """The first ever runs whatever the time; no other starts past the deadline."""
+        asked = list(dict.fromkeys(candidates))
+        new = [candidate for candidate in asked if candidate not in self.done]
+        # Timed even if it misses the budget, to show whether mending it could pay.
+        quick = {
+            "data_part": "search",
+            "stages": {"benchmark": {"before": "validate", "warmup": 0.05, "seconds": 0.15}},
+        }
+        variants = [self._variant(each.name, merge(self._config_of(each), quick)) for each in new]
+        self._batch.run(variants, self.deadline)
+        if (
+            not self.done
+            and variants
+            and not any(variant.result(self.folder) for variant in variants)
+        ):
+            self._batch.run(variants[:1])
+        for candidate, variant in zip(new, variants, strict=True):
+            if result := variant.result(self.folder):
+                self.done[candidate] = self._objective.judge(candidate, result)
+        return [self.done[candidate] for candidate in asked if candidate in self.done]
+
+    def on_holdout(self, candidate: Candidate, engine: Path) -> Result | None:
+        """Verify a trial's engine on the samples that no trial has seen."""
+        config = self._config_of(candidate)
+        stages = {
+            "recall": {"_target_": "trtflow.stages.recall.recall"},
+            "validate": config["stages"]["validate"],
+        }
+        config = config | {"engine": str(engine), "data_part": "holdout", "stages": stages}
+        variant = self._variant(f"{candidate.name}, on the holdout", config)
+        self._batch.run([variant])
+        return variant.result(self.folder)
+
+    def _variant(self, name: str, config: Tree) -> Variant:
+        for variant in self._record.variants:
+            if variant.name == name:
+                return variant
+        number = len(self._record.variants)
+        saved = self.folder / str(number) / ".hydra" / "config.yaml"
+        variant = Variant(
+            number, name, prepare([f"config={saved}"]).overrides, Job.of(config, ()).config
+        )
+        files.write_text(saved, to_yaml(variant.config))
+        self._record = replace(self._record, variants=(*self._record.variants, variant))
+        self._record.write(self.folder)
+        return variant
+
+    def close(self) -> None:
+        if to := self._batch.to:
+            try:
+                Tracker().call("children.settle", to, self.folder, None)
+            except TrtflowError as error:
+                self._context.warn(f"the trials are not in MLflow: {error}")
