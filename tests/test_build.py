@@ -13,6 +13,7 @@ import pytest
 
 import graphs
 from conftest import QUICK, RIGHT, refused, run, statuses
+from trtflow.backends.tensorrt import backend
 from trtflow.manifest import open_engine
 
 
@@ -100,6 +101,8 @@ def test_builder_settings_reach_the_manifest_or_are_refused_by_name():
 )
 def test_a_builder_that_aborts_or_hangs_is_a_failed_stage(harm, message):
     run("pipeline=inspect")  # so that the next worker is the builder
+    while backend.spare:
+        backend.spare.pop().stop()
     known = set(psutil.Process().children())
 
     def strike():
@@ -112,7 +115,7 @@ def test_a_builder_that_aborts_or_hangs_is_a_failed_stage(harm, message):
         new[0].send_signal(harm)
 
     threading.Thread(target=strike, daemon=True).start()
-    error = refused("build.timeout=2")
+    error = refused("build.timeout=3")
     assert error.startswith("build:") and message in error and "builder.log" in error
     assert statuses(run())["build"] == "done"
 

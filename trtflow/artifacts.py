@@ -196,6 +196,23 @@ class Library:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Nodes that run together in a partitioned engine. `refused` says why TensorRT lacks some."""
+
+    backend: str
+    nodes: tuple[str, ...]
+    refused: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """How an engine is encrypted, and the hash of what it decrypts to."""
+
+    method: str
+    sha256: str
+
+
+@dataclass(frozen=True)
 class Plan:
     """A built engine in a temporary file. `weights` are files beside it that belong to it."""
 
@@ -205,6 +222,7 @@ class Plan:
     profiles: Profiles
     settings: dict[str, object] = field(default_factory=dict)
     weights: tuple[str, ...] = ()
+    partition: tuple[Part, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -247,6 +265,8 @@ class Manifest:
     conversion: Conversion | None = None
     data: Origin | None = None
     check: Check | None = None
+    partition: tuple[Part, ...] = ()
+    sealed: Sealed | None = None
     format: int = 1
 
     def obstacle_to_shipping(self) -> str | None:
@@ -263,7 +283,12 @@ class Manifest:
     @property
     def is_plain(self) -> bool:
         """Whether the file is one that its library reads without trtflow."""
-        return True
+        return not (self.partition or self.sealed)
+
+    @property
+    def file_name(self) -> str:
+        kind = "bundle" if self.partition else "engine" if self.backend == "tensorrt" else "onnx"
+        return f"model.{kind}{'.enc' if self.sealed else ''}"
 
     @property
     def backend(self) -> str:
@@ -337,7 +362,6 @@ class Validation:
     metric: str | None = None
     metric_value: float | None = None
     gpu: str | None = None
-    layer_types: tuple[str, ...] = ()
     samples: Origin | None = None
     seed: int = 0
 

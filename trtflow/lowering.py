@@ -70,7 +70,10 @@ class Lowering:
         return {name: seen.high for name, seen in self._seen.items() if 0 < seen.high < 1e30}
 
     def rewrite(
-        self, pins: dict[str, tuple[str, ...]], peaks: Mapping[str, float] | None
+        self,
+        pins: dict[str, tuple[str, ...]],
+        peaks: Mapping[str, float] | None,
+        around: str | None,
     ) -> tuple[Path, Conversion]:
         settings, context = self._settings, self._context
         backend = backends.choose(settings)
@@ -78,8 +81,11 @@ class Lowering:
         first = Request(
             settings.precision, pins, lacking, for_cpu=settings.backend == "onnxruntime"
         )
+        first = replace(first, around=around or ("fp32" if first.for_cpu else "fp16"))
         # Every operator that builds in fp32 builds in fp16, so only the others are tried out.
-        tries_out = settings.precision != "fp16" and not first.for_cpu
+        tries_out = settings.precision != "fp16" and not (
+            first.for_cpu or settings.partition.enabled
+        )
 
         def make(folder: Path) -> tuple[Path, Conversion]:
             from trtflow.graph import precision

@@ -13,7 +13,9 @@ from trtflow.flow.errors import TrtflowError
 
 T = TypeVar("T")
 FORMAT = 1
-ENGINE_NAMES = ("model.engine", "model.onnx")
+ENGINE_NAMES = tuple(
+    f"model.{kind}{end}" for kind in ("engine", "onnx", "bundle") for end in ("", ".enc")
+)
 _adapter: Any = functools.cache(TypeAdapter)
 
 
@@ -98,9 +100,7 @@ def open_engine(path: Path) -> Engine:
 def copy_engine(engine: Engine, folder: Path, name: str | None = None) -> Engine:
     for weights in engine.manifest.weights:
         files.copy(engine.path.with_name(weights), folder / weights)
-    copied = Engine(
-        folder / (name or ENGINE_NAMES[engine.manifest.backend != "tensorrt"]), engine.manifest
-    )
+    copied = Engine(folder / (name or engine.manifest.file_name), engine.manifest)
     # The manifest goes first: a plan without one would load as another tool's, unchecked.
     write_manifest(copied)
     files.copy(engine.path, copied.path)

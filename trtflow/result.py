@@ -12,6 +12,7 @@ from trtflow.artifacts import (
     Description,
     Model,
     Origin,
+    Part,
     Profile,
     Status,
     Tensor,
@@ -81,6 +82,8 @@ class Result:
     network: NetworkRecord | None = None
     profiles: tuple[Profile, ...] | None = None
     conversion: Conversion | None = None
+    partition: tuple[Part, ...] | None = None
+    encrypted: bool = False
     description: Description | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()

@@ -37,6 +37,27 @@ class TensorRT:
         AnyCase,
         "rtx or standard; by default standard where it is installed.",
     ] = None
+    plugins: Annotated[tuple[Path, ...], "Shared libraries with TensorRT plugins."] = ()
+
+
+@dataclass(frozen=True)
+class Partition:
+    enabled: Annotated[bool, "Run the nodes that TensorRT refuses on ONNX Runtime."] = False
+    max_iterations: Annotated[
+        int, Field(ge=1), "Rounds of cutting, after which a part that fails goes to ONNX Runtime."
+    ] = 1000
+    min_subgraph_size: Annotated[
+        int, Field(ge=1), "A part with fewer nodes goes to ONNX Runtime."
+    ] = 1
+    dump_subgraphs: Annotated[bool, "Save TensorRT's parts as ONNX, under subgraphs/."] = False
+
+
+@dataclass(frozen=True)
+class Encryption:
+    key_file: Annotated[
+        Path | None, "Encrypt with this key; else TRTFLOW_ENCRYPTION_KEY, if set."
+    ] = None
+    library: Annotated[Path | None, "Or with this library's `encrypt` and `decrypt`."] = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +113,12 @@ class Settings:
     precision: Annotated[Precision, AnyCase, "fp32, fp16, bf16, int8 or fp8."] = "fp32"
     backend: Annotated[BackendName, AnyCase, "tensorrt, or onnxruntime on the CPU."] = "tensorrt"
     tensorrt: TensorRT = TensorRT()
+    partition: Partition = Partition()
+    encryption: Encryption = Encryption()
+    ort: Annotated[
+        dict[str, Any], "+ort.NAME=VALUE: an option of ONNX Runtime's TensorRT provider."
+    ] = field(default_factory=dict)
+    ort_file: Annotated[str | None, "A JSON file of such options."] = None
     device: Annotated[
         int, Field(ge=0), "Which GPU. A sweep spreads over all unless this is given."
     ] = 0
@@ -121,11 +148,9 @@ class Settings:
 
     def local(self) -> dict[str, Any]:
         """What a run that this one starts takes over from it."""
-        return {
-            "device": self.device,
-            "require_gpu": self.require_gpu,
-            "tracking": {"enabled": False},
-        }
+        secret = {name: value and str(value) for name, value in vars(self.encryption).items()}
+        shared = {"device": self.device, "require_gpu": self.require_gpu, "encryption": secret}
+        return shared | {"tracking": {"enabled": False}}
 
     @property
     def kernel_cache(self) -> Path | Literal[False]:

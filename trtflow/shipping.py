@@ -46,6 +46,9 @@ def requirements(manifest: Manifest) -> list[str]:
     """The library is pinned, because only the version that built a plan can read it."""
     common = ["filelock", "ml-dtypes>=0.5", "numpy>=2", "pydantic>=2.10,<3"]
     name, version = manifest.library.name, manifest.library.version
+    common += ["cryptography>=43"] * bool(manifest.sealed) + ["onnxruntime"] * bool(
+        manifest.partition
+    )
     if name == "onnxruntime":
         return [*common, f"onnxruntime=={version}"]
     return [*common, "cuda-python>=13,<14", "nvidia-ml-py", requirement(name, version)]

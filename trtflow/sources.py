@@ -102,7 +102,7 @@ def fetch_mlflow(uri: str, folder: Path, store: str) -> Path:
 
 def fetch_engine(uri: str, folder: Path, store: str) -> Path:
     """The folder with an engine and its manifest, for a run, a model or the engine's own URI."""
-    uri = re.sub(r"/model\.(engine|onnx)[\w.]*$", "", uri.rstrip("/"))
+    uri = re.sub(r"/model\.(engine|onnx|bundle)[\w.]*$", "", uri.rstrip("/"))
     whole_run = re.fullmatch(r"runs:/[^/]+", uri)
     return fetch_mlflow(f"{uri}/model" if whole_run else uri, folder, store)
 

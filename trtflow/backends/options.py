@@ -1,13 +1,14 @@
 """The builder's settings, and a refused node: the plain values that cross into its process."""
 
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 
 from trtflow.flow.errors import TrtflowError
 
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """The build stage's settings, which are declared and described there. None leaves the default."""
+    """The build stage's settings, described there. None leaves the default."""
 
     workspace: int | None = None
     tf32: bool | None = None
@@ -16,10 +17,18 @@ class BuildOptions:
     sparsity: bool | None = None
     refit: bool | None = None
     optimization_level: int | None = None
+    version_compatible: bool | None = None
+    hardware_compatibility: str | None = None
+    dla_core: int | None = None
+    gpu_fallback: bool | None = None
+    timing_cache: Path | None = field(default=None, compare=False)
+    lenient: bool = field(default=False, compare=False)
+    """For a part, whose range is an estimate: its min and max need not be consistent."""
     timeout: float | None = field(default=None, compare=False)
 
     def given(self) -> dict[str, object]:
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        values["timing_cache"] = self.timing_cache
         return {name: value for name, value in values.items() if value is not None}
 
 

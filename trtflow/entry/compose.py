@@ -16,6 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trtflow import provider_options
 from trtflow.entry.arguments import parse
 from trtflow.entry.pipelines import Tree, merge, read_pipeline, read_yaml, shipped
 from trtflow.flow import secrets
@@ -71,7 +72,31 @@ def compose(overrides: Sequence[str]) -> Tree:
         tree = _apply(tree, layer)
     for each in parsed:
         tree = _override(tree, each)
-    return secrets.hide(_resolve(merge(_defaults(), tree)))
+    return secrets.hide(_resolve(merge(_defaults(), _with_provider_options(tree))))
+
+
+def _with_provider_options(tree: Tree) -> Tree:
+    """They become the settings that they stand for, and leave no trace of their own."""
+    file, typed = tree.get("ort_file"), tree.get("ort") or {}
+    if not isinstance(typed, Mapping):
+        raise TrtflowError("`ort` holds options, as in +ort.NAME=VALUE. For a file:  ort_file=FILE")
+    options = (read_yaml(Path(_literal(file)).expanduser()) if file else {}) | dict(typed)
+
+    def current(key: str) -> Any:
+        return functools.reduce(lambda node, step: (node or {}).get(step), key.split("."), tree)
+
+    result = tree | {"ort": {}, "ort_file": None}
+    for key, value in provider_options.translate(options, current).items():
+        if key == "stream":
+            raise TrtflowError(
+                "a stream exists only in its process:  trtflow.load(PATH, ort={...})"
+            )
+        if key.startswith("stages.") and not current(key.rpartition(".")[0]):
+            raise TrtflowError(f"a provider option sets {key}, but this pipeline lacks that stage.")
+        for step in reversed(key.split(".")):
+            value = {step: value}
+        result = merge(result, value)
+    return result
 
 
 def _literal(text: str) -> str:

@@ -23,12 +23,13 @@ from trtflow.artifacts import (
     Status,
     Validation,
 )
+from trtflow.encryption import cipher_for
 from trtflow.entry.arguments import as_typed
 from trtflow.entry.environment import environment
 from trtflow.entry.pipelines import Tree, to_yaml
 from trtflow.entry.preflight import preflight
+from trtflow.entry.workspace import workspace
 from trtflow.flow import files, secrets
-from trtflow.flow.cache import Cache
 from trtflow.flow.errors import Accident, TrtflowError, describe
 from trtflow.flow.hooks import Hook
 from trtflow.flow.quiet import Quiet
@@ -85,8 +86,8 @@ def execute(job: Job, folder: Path, hooks: Sequence[Hook], quiet: Quiet | None =
     settings, started = job.settings, time.time()
     files.write_text(folder / ".hydra" / "config.yaml", to_yaml(job.config))
     files.write_text(folder / ".hydra" / "overrides.yaml", to_yaml(job.overrides))
-    home = settings.cache_dir if settings.cache.enabled else folder / ".work"
-    with Cache(home, settings.cache.max_gb * 1e9, enabled=settings.cache.enabled) as cache:
+    encrypts = cipher_for(settings.encryption) is not None
+    with workspace(settings, folder, encrypts=encrypts) as cache:
         for hook in hooks:
             hook.run_started(folder, job.config)
         context = Context(folder, cache, hooks, quiet)
@@ -100,6 +101,7 @@ def execute(job: Job, folder: Path, hooks: Sequence[Hook], quiet: Quiet | None =
             seconds=round(time.time() - started, 3),
             overrides=job.overrides,
             config=job.config,
+            encrypted=encrypts,
             environment=environment(settings.device),
         )
         result.write()
@@ -149,6 +151,7 @@ def _result(outcome: Outcome, context: Context) -> Result:
         data=validation.samples if validation else manifest.data,
         profiles=manifest.profiles,
         conversion=manifest.conversion,
+        partition=manifest.partition or None,
     )
 
 

@@ -34,7 +34,12 @@ def read_yaml(path: Path) -> Tree:
 def _parse(content: bytes) -> Tree:
     from omegaconf import OmegaConf
 
-    tree = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)))
+    is_json = (
+        content.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+    )  # may have tabs, which YAML refuses
+    tree = OmegaConf.to_container(
+        OmegaConf.load(io.BytesIO(content.replace(b"\t", b" ") if is_json else content))
+    )
     if not isinstance(tree, dict):
         raise ValueError("it must be a mapping of settings, such as `precision: fp16`")
     return _nested(tree)

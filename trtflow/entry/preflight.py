@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trtflow.artifacts import Engine, Network, Validation
+from trtflow.encryption import cipher_for
 from trtflow.flow.errors import TrtflowError
 from trtflow.flow.stage import Stage
 from trtflow.graph.request import QUANTIZED
@@ -14,6 +15,10 @@ def preflight(settings: Settings, stages: Sequence[Stage]) -> None:
     builds = Network in given and Engine in given
     if builds and settings.precision != "fp32" and given.count(Network) < 2:
         raise TrtflowError(f"precision={settings.precision} needs the convert stage.")
+    if cipher_for(settings.encryption) and settings.partition.dump_subgraphs:
+        raise TrtflowError(
+            "partition.dump_subgraphs would leave readable weights beside an encrypted engine."
+        )
     for stage in stages:
         asked = stage.settings
         if Validation in stage.gives and "metric" in asked:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-_WORDS = r"(?:password|passwd|pwd|secret|token|api_?key|access_?key|credentials?|signature|sig)"
+_WORDS = r"(?:password|passwd|pwd|secret|token|api_?key|access_?key|encryption[._]key|credentials?|signature|sig)"
 _SECRET_KEY = re.compile(rf"(?:^|[._-]){_WORDS}$", re.IGNORECASE)
 _IN_URI = re.compile(
     rf"(://[^/:@\s]*:)([^\s]+?)(?=@[^@/\s]*(?:[/?\s,'\"]|$))"  # user:PASSWORD@host

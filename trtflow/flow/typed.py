@@ -107,6 +107,8 @@ def _convert(setting: Setting, value: Any, key: str) -> Any:
     except ValidationError as error:
         problem = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise TrtflowError(f"{key}={value!r}: {problem}.\n  {setting.help}".rstrip()) from None
+    if isinstance(checked, tuple) and checked and isinstance(checked[0], Path):
+        return tuple(path.expanduser() for path in checked)
     return checked.expanduser() if isinstance(checked, Path) else checked
 
 

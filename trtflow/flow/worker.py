@@ -4,6 +4,7 @@ import importlib
 import os
 import pickle
 import queue
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, Self
 
 from trtflow.flow import secrets
@@ -105,6 +107,10 @@ class Worker:
         self._output.seek(0)
         return secrets.scrub(self._output.read().decode(errors="replace"))
 
+    def clear_output(self) -> None:
+        self._output.seek(0)
+        self._output.truncate()
+
     def close(self) -> None:
         assert self._process.stdin
         with suppress(OSError):
@@ -172,3 +178,8 @@ def _watch_parent(requests: "queue.SimpleQueue[Any]") -> None:
                 action()
         finally:
             os._exit(0)
+
+
+def remove_if_orphaned(folder: Path) -> None:
+    """From inside a worker: clear up after a parent that is killed."""
+    on_orphaned.append(lambda: shutil.rmtree(folder, ignore_errors=True))

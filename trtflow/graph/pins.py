@@ -11,7 +11,8 @@ from trtflow.flow.errors import TrtflowError, unknown
 def pinned(model: ir.Model, pins: Mapping[str, Sequence[str]]) -> dict[str, str]:
     """Each pinned node's precision. A node's own name beats a pattern, and then the higher wins."""
     nodes = {str(node.name): node.op_type for node in model.graph.all_nodes()}
-    by_pattern, by_name = {}, {}
+    by_pattern: dict[str, str] = {}
+    by_name: dict[str, str] = {}
     for precision in sorted(pins):  # fp16, then fp32
         for pin in pins[precision]:
             if pin in nodes:

@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from trtflow.graph import patterns
-from trtflow.graph.nodes import SHAPE_ONLY, constant, floats, walk
 from trtflow.graph.facts import Seen
+from trtflow.graph.nodes import SHAPE_ONLY, constant, floats, walk
 
 # A quarter of fp16's largest number, since real inputs go further than samples do.
 LARGEST = 16_000.0

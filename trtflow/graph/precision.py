@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from trtflow.artifacts import Conversion, KeptNode
 from trtflow.graph import casting, io, policy, quantize, shares
-from trtflow.graph.pins import pinned
 from trtflow.graph.facts import Seen
+from trtflow.graph.pins import pinned
 from trtflow.graph.request import QUANTIZED, Request
 from trtflow.graph.shapes import infer_types
 
@@ -25,7 +25,6 @@ def convert(
     request: Request,
     peaks: Mapping[str, float] | None = None,
 ) -> Conversion:
-    """Around quantized nodes the rest is fp16, except for a CPU, where that is slower."""
     model, precision = io.load(source), request.precision
     infer_types(model)
     counts, pins = shares.operations(model, seen or {}), pinned(model, request.pins)
@@ -59,7 +58,7 @@ def convert(
         lacking = (n for n in model.graph.all_nodes() if n.op_type in request.lacking)
         kept |= {str(node.name): request.lacking[node.op_type] for node in lacking}
     named = [KeptNode(name, why, "fp32") for name, why in kept.items()]
-    if precision in QUANTIZED and request.for_cpu:
+    if precision in QUANTIZED and request.around == "fp32":
         named += [KeptNode(name, why, "fp32") for name, why in unquantized.items()]
     else:
         dtype = ir.DataType.BFLOAT16 if is_bf16 else ir.DataType.FLOAT16

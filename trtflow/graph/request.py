@@ -15,3 +15,5 @@ class Request:
     pins: dict[str, tuple[str, ...]] = field(default_factory=dict)
     lacking: dict[str, str] = field(default_factory=dict)
     for_cpu: bool = False
+    around: str = "fp16"
+    """The precision of what is not quantized."""

@@ -158,7 +158,8 @@ def blame(
     def entry(group: Sequence[str]) -> tuple[float, Sequence[str]]:
         return -error(set(group)), group
 
-    heap, blamed = [entry(nodes)], {}
+    heap = [entry(nodes)]
+    blamed: dict[str, float] = {}
     for _ in range(trials // 2):
         while heap and len(heap[0][1]) <= 1:
             negative, group = heapq.heappop(heap)

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from trtflow.artifacts import Shape
 from trtflow.graph import io
-from trtflow.graph.nodes import MOVED_INPUTS, SHAPE_ONLY
 from trtflow.graph.facts import Seen
+from trtflow.graph.nodes import MOVED_INPUTS, SHAPE_ONLY
 
 _NAMES = {
     ir.DataType.FLOAT: "fp32",

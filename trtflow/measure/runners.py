@@ -22,7 +22,13 @@ if TYPE_CHECKING:
 
 def open_engine(engine: Engine, settings: Settings) -> "LoadedEngine":
     return load(
-        engine.path, device=settings.device, kernel_cache=settings.kernel_cache, prepare=False
+        engine.path,
+        device=settings.device,
+        kernel_cache=settings.kernel_cache,
+        prepare=False,
+        key_file=settings.encryption.key_file,
+        decryption_library=settings.encryption.library,
+        plugins=settings.tensorrt.plugins,
     )
 
 
@@ -37,18 +43,23 @@ def on_engine(engine: Engine, settings: Settings, context: Context) -> Iterator[
         (corner.profile, frozenset(corner.shapes.items())) for corner in engine.profiles.corners()
     }
     is_graph = engine.manifest.backend == "onnxruntime"
-    rounded = (
-        on_cpu(engine.path, context) if is_graph and engine.manifest.precision != "fp32" else None
-    )
     with ExitStack() as stack:
         opened = functools.cache(lambda: stack.enter_context(open_engine(engine, settings)))
+
+        @functools.cache
+        def rounded() -> Runner:
+            graph = engine.path
+            if engine.manifest.sealed:
+                graph = context.cache.new_folder() / "model.onnx"
+                graph.write_bytes(opened().serialize())
+            return on_cpu(graph, context)
 
         def run(case: Case) -> Iterator[Arrays]:
             loaded = opened()
             inputs = feed(loaded, case)
             yield loaded(inputs, profile=case.profile)
-            if rounded:
-                yield from rounded(case)
+            if is_graph and engine.manifest.precision == "fp16":
+                yield from rounded()(case)
             key = (case.profile, frozenset(case.shapes.items()))
             if key in corners and not is_graph:
                 # A shape that recurs runs other kernels, in a CUDA graph: users get both.

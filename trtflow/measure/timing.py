@@ -88,7 +88,7 @@ def shapes_to_time(engine: LoadedEngine, at: tuple[str, ...], asked: Sequence[st
     every = [corner.shapes for corner in known]
     if asked:
         every = [profiles[0].at("opt") | parse_shapes(text) for text in asked]
-    corners = {}
+    corners: dict[str, Corner] = {}
     for shapes in every:
         if extra := shapes.keys() - {tensor.name for tensor in engine.inputs}:
             raise TrtflowError(

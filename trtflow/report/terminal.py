@@ -83,8 +83,9 @@ def summarize(result: Result) -> None:
     for part in (
         *_description(result.description),
         *_conversion(result.conversion),
+        *_partition(result),
         *_validation(result.validation),
-        *_benchmark(result.benchmark),
+        *_benchmark(result.benchmark, with_layers=not result.partition),
     ):
         out.print()
         out.print(part, soft_wrap=False) if isinstance(part, Table) else out.print(part)
@@ -164,6 +165,23 @@ def _conversion(conversion: Conversion | None) -> Iterable[str]:
         yield "\n".join(lines)
 
 
+def _partition(result: Result) -> Iterable[Table]:
+    layers = result.benchmark.main.layers or () if result.benchmark else ()
+    total = sum(layer.ms for layer in layers)
+    times = {layer.nodes: f"{layer.ms / total:.0%}" for layer in layers}
+    if result.partition:
+        rows = (
+            (
+                part.backend,
+                listed(part.refused or part.nodes, 4),
+                str(len(part.nodes)),
+                times.get(part.nodes, "-"),
+            )
+            for part in result.partition
+        )
+        yield table(("runs on", "nodes", "count", "of the time"), rows, right_from=2)
+
+
 def _validation(validation: Validation | None) -> Iterable[Table | str]:
     if not validation:
         return
@@ -196,7 +214,7 @@ def ms(timing: Timing | None) -> str:
     return f"{timing.median:.3f} ±{(timing.ci_high - timing.ci_low) / 2:.3f}" if timing else "-"
 
 
-def _benchmark(benchmark: Benchmark | None) -> Iterable[Table]:
+def _benchmark(benchmark: Benchmark | None, *, with_layers: bool) -> Iterable[Table]:
     if not benchmark:
         return
     yield table(
@@ -213,7 +231,7 @@ def _benchmark(benchmark: Benchmark | None) -> Iterable[Table]:
         ),
         right_from=1,
     )
-    if layers := benchmark.main.layers:
+    if with_layers and (layers := benchmark.main.layers):
         rows = (
             (listed(layer.nodes or [layer.name], 3), f"{layer.ms:.4f}") for layer in layers[:10]
         )

@@ -41,6 +41,10 @@ class Framework(Protocol):
 
     def empty(self, shape: Shape, dtype: str, device: int) -> tuple[Any, int]: ...
 
+    def to_host(self, array: Any) -> np.ndarray: ...
+
+    def from_host(self, array: np.ndarray, device: int) -> Any: ...
+
     def capsule(self, array: Any) -> Any:
         """With no synchronization: the engine's work is put in order on the array's stream."""
 
@@ -69,6 +73,12 @@ class _Torch:
     def capsule(self, array: Any) -> Any:
         return self._torch.to_dlpack(array)
 
+    def to_host(self, array: Any) -> np.ndarray:
+        return np.asarray(array.cpu())
+
+    def from_host(self, array: np.ndarray, device: int) -> Any:
+        return self._torch.tensor(array, device=device)
+
 
 class _CuPy:
     def __init__(self) -> None:
@@ -89,6 +99,12 @@ class _CuPy:
 
     def capsule(self, array: Any) -> Any:
         return array.__dlpack__(stream=-1)
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return np.asarray(array.get())
+
+    def from_host(self, array: np.ndarray, device: int) -> Any:
+        return self._cupy.asarray(array)
 
 
 @functools.cache

@@ -1,16 +1,21 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from trtflow import backends
-from trtflow.artifacts import Context, Network, Plan, Profiles, Settings
+from trtflow.artifacts import Context, Model, Network, Plan, Profiles, Settings
 from trtflow.backends.options import BuildOptions
+from trtflow.flow import files
+from trtflow.flow.errors import Accident, TrtflowError
 from trtflow.flow.typed import AnyCase, Size
-from trtflow.graph.facts import content_hash
+from trtflow.graph.facts import content_hash, versions
+
+Hardware = Annotated[Literal["ampere_plus", "same_compute_capability"], AnyCase]
 
 
 def build(
+    model: Model,
     network: Network,
     profiles: Profiles,
     settings: Settings,
@@ -27,25 +32,59 @@ def build(
     optimization_level: Annotated[
         int | None, Field(ge=0, le=5), "Standard TensorRT: search effort, 0 to 5."
     ] = None,
+    timing_cache: Annotated[
+        Path | None, "Standard TensorRT: the timing cache's file; by default one in the cache."
+    ] = None,
+    version_compatible: Annotated[
+        bool | None, "Standard TensorRT: let later versions load it."
+    ] = None,
+    hardware_compatibility: Annotated[
+        Hardware | None, "Standard TensorRT: ampere_plus or same_compute_capability."
+    ] = None,
+    dla_core: Annotated[
+        int | None, Field(ge=0), "Standard TensorRT: build for this DLA core."
+    ] = None,
+    gpu_fallback: Annotated[
+        bool | None, "With DLA: run what it lacks on the GPU; on unless false."
+    ] = None,
     timeout: Annotated[float, Field(gt=0), "Seconds after which the builder is stopped."] = 14400,
 ) -> Plan:
     """Build the engine, in a process of its own."""
     backend = backends.choose(settings)
     options = BuildOptions(
-        workspace,
-        tf32,
-        target_gpus or None,
-        max_aux_streams,
-        sparsity,
-        refit,
-        optimization_level,
-        timeout,
+        workspace=workspace,
+        tf32=tf32,
+        target_gpus=target_gpus or None,
+        max_aux_streams=max_aux_streams,
+        sparsity=sparsity,
+        refit=refit,
+        optimization_level=optimization_level,
+        version_compatible=version_compatible or None,
+        hardware_compatibility=hardware_compatibility,
+        dla_core=dla_core,
+        gpu_fallback=gpu_fallback,
+        timing_cache=timing_cache and timing_cache.absolute(),
+        timeout=timeout,
     )
+    target = backend.target(options)
+    if dla_core is not None and network.precision not in ("fp16", "int8"):
+        raise TrtflowError("DLA computes in fp16 or int8. Ask for one:  precision=fp16")
+    may_cut = settings.partition.enabled and settings.backend == "tensorrt"
 
     def make(folder: Path) -> Plan:
-        return backend.build(network.path, profiles, options, folder, context)
+        try:
+            return backend.build(network.path, profiles, options, folder, context)
+        except TrtflowError as error:
+            if not may_cut or isinstance(error, Accident):
+                raise
+            from trtflow.partitioning import build_in_parts
 
-    graph = content_hash(network.path, context)
-    return context.cached(
-        (graph, profiles, options, backend.library, backend.target(options)), make
-    )
+            return build_in_parts(
+                error, model, network, profiles, options, settings, folder, context
+            )
+
+    key = (content_hash(network.path, context), profiles, options, backend.library, target)
+    plan = context.cached((key, may_cut and (settings.partition, settings.seed, versions())), make)
+    for dumped in plan.path.parent.glob("subgraph_*") if plan.partition else ():
+        files.copy(dumped, context.folder / "subgraphs" / dumped.name)
+    return plan

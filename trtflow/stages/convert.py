@@ -32,6 +32,9 @@ def convert(
         Field(min_length=1),
         "Without `data`, the inputs to be right on: normal, small, unit (0 to 1), pixels (0 to 255).",
     ] = ("normal", "small", "unit", "pixels"),
+    around: Annotated[
+        Literal["fp16", "fp32"] | None, "The precision around int8 or fp8; fp16, or fp32 on a CPU."
+    ] = None,
     table: Annotated[
         Path | None, "A calibration table of TensorRT's or ONNX Runtime's to use."
     ] = None,
@@ -59,7 +62,7 @@ def convert(
     if quantizes:
         peaks = tables.read(table, native_table) if table else lowering.peaks()
         files.write_text(context.folder / tables.FILE, tables.write(peaks))
-    path, conversion = lowering.rewrite({"fp16": fp16, "fp32": fp32}, peaks)
+    path, conversion = lowering.rewrite({"fp16": fp16, "fp32": fp32}, peaks, around)
     conversion = replace(conversion, calibrated=lowering.calibrates)
     precision = conversion.reached(settings.precision)
     if precision != settings.precision:

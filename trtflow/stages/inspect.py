@@ -4,7 +4,7 @@ from pathlib import Path
 from trtflow import lookup
 from trtflow.artifacts import Context, Description, Profile, Settings
 from trtflow.backends.options import Unsupported
-from trtflow.flow.errors import Rejected
+from trtflow.flow.errors import Rejected, listed
 from trtflow.graph.facts import facts_of
 from trtflow.manifest import find_engine, open_engine, read_manifest
 from trtflow.stages.parse import parse
@@ -28,6 +28,10 @@ def inspect(settings: Settings, context: Context) -> Description:
         "model": manifest.model.uri,
         "model sha256": manifest.model.sha256,
     }
+    for number, part in enumerate(manifest.partition):
+        facts[f"part {number}"] = f"on {part.backend}: {listed(part.nodes, 6)}"
+    if manifest.sealed:
+        facts["encrypted"] = manifest.sealed.method
     if check := manifest.check:
         samples = "real" if check.data else "random"
         where = check.gpu or "the CPU"

@@ -3,7 +3,8 @@ from pathlib import Path
 from trtflow import backends, lookup
 from trtflow.artifacts import Context, Model, Network, Settings, Tensor
 from trtflow.backends import gpu
-from trtflow.flow.errors import TrtflowError
+from trtflow.backends.onnxruntime import OnnxRuntime
+from trtflow.flow.errors import Accident, TrtflowError
 from trtflow.graph.facts import facts_of
 
 
@@ -17,9 +18,17 @@ def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
     model = lookup.find_model(settings.model or lookup.DEMO, settings, context)
 
     def describe(_: Path) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-        return backend.parse(model.path, context)
+        try:
+            return backend.parse(model.path, context)
+        except TrtflowError as error:
+            if not settings.partition.enabled or isinstance(error, Accident):
+                raise
+            return OnnxRuntime().parse(model.path, context)
 
-    inputs, outputs = context.cached((model.sha256, backend.library), describe)
+    inputs, outputs = context.cached(
+        (model.sha256, backend.library, settings.tensorrt.plugins, settings.partition.enabled),
+        describe,
+    )
     facts = facts_of(model.path, context)
     return model, Network(
         model.path, inputs, outputs, facts.operators, model.sha256, facts.precision

@@ -20,7 +20,7 @@ def report(
         raise TrtflowError("there are no runs to report. Name some:  run=FOLDER,RUN_ID")
     rows = rank(results, settings.objective)
     files.write(context.folder, rows, f"{len(rows)} runs")
-    facts = {"runs": str(len(rows))} | {"best": row.name for row in rows if row.best}
+    facts = {"runs": str(len(rows)), "best": next((row.name for row in rows if row.best), "none")}
     return Description(
         facts
         | {"report": str(context.folder / files.REPORT), "table": str(context.folder / files.TABLE)}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from trtflow import lookup, provenance
+from trtflow import lookup, provenance, sources
 from trtflow.artifacts import (
     Benchmark,
     Context,
@@ -17,8 +17,12 @@ from trtflow.artifacts import (
     Settings,
     Validation,
 )
+from trtflow.encryption import cipher_for
+from trtflow.entry.job import Job, execute
+from trtflow.entry.pipelines import merge
 from trtflow.flow.errors import Rejected, TrtflowError, listed
 from trtflow.flow.hooks import Hook
+from trtflow.graph import tables
 from trtflow.manifest import copy_engine, open_engine
 from trtflow.measure.budget import BUILT_IN_METRICS, TOLERANCES
 from trtflow.result import Result
@@ -51,8 +55,6 @@ def reproduce(
     ] = False,
 ) -> tuple[Model, Engine, Validation | None, Benchmark | None, Recipe, Description]:
     """Build `run` again past the cache, and say how the two differ."""
-    from trtflow.entry.job import Job, execute
-
     if not settings.run:
         raise TrtflowError("say which run:  run=RUN_ID or run=FOLDER")
     record = lookup.require_result(settings.run, settings, context)
@@ -62,6 +64,10 @@ def reproduce(
     if (code := list(_code_named(stored))) and not allow_code:
         raise TrtflowError(
             f"the record would run {listed(code)}.\n  If you trust it:  reproduce.allow_code=true"
+        )
+    if record.encrypted and not cipher_for(settings.encryption):
+        raise TrtflowError(
+            "that engine is encrypted, so this one must be:  encryption.key_file=FILE"
         )
     model = provenance.recorded_model(
         Origin(record.model.uri, record.model.sha256), record, settings, context
@@ -73,6 +79,10 @@ def reproduce(
         )
         data = provenance.recorded_data(record.data, record, replace(settings, data=named), context)
     config = {key: stored[key] for key in _RECIPE if key in stored}
+    if config["stages"].get("build"):  # a record does not get to name a file to write
+        config = merge(config, {"stages": {"build": {"timing_cache": None}}})
+    if (config["stages"].get("convert") or {}).get("table"):
+        config = merge(config, {"stages": {"convert": _stored_table(record, settings, context)}})
     recipe = config | {"model": model.uri, "data": record.data and record.data.uri}
     config |= {
         "model": model.uri if model.uri == lookup.DEMO else str(model.path),
@@ -107,13 +117,21 @@ def reproduce(
     return model, engine, validation, rebuilt.benchmark, Recipe(recipe), Description(facts)
 
 
+def _stored_table(record: Result, settings: Settings, context: Context) -> dict[str, Any]:
+    table = record.folder / tables.FILE
+    if not table.exists() and record.mlflow:
+        uri = f"runs:/{record.mlflow.run_id}/{tables.FILE}"
+        table = sources.fetch_mlflow(uri, context.cache.new_folder(), lookup.store_of(settings))
+    return {"table": str(table), "native_table": None}
+
+
 def _code_named(config: dict[str, Any]) -> Iterator[str]:
     for stage in filter(None, config["stages"].values()):
         if stage["_target_"] not in _OWN_STAGES:
             yield str(stage["_target_"])
         elif stage.get("metric") not in (None, *BUILT_IN_METRICS):
             yield str(stage["metric"])
-        yield from map(str, stage.get("plugins") or ())
+    yield from map(str, config.get("tensorrt", {}).get("plugins") or ())
 
 
 def _compare_outputs(

@@ -9,8 +9,8 @@ from filelock import FileLock, Timeout
 
 from trtflow.artifacts import Settings
 from trtflow.entry.api import run_job
-from trtflow.entry.compose import compose
 from trtflow.entry.arguments import as_typed, parse, prepare
+from trtflow.entry.compose import compose
 from trtflow.entry.job import Job, new_folder, settings_from
 from trtflow.flow.errors import TrtflowError
 from trtflow.report import files as report_files

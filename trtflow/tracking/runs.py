@@ -90,11 +90,16 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
             run_id,
             to.store,
             model_uri=log_engine(to, run_id, result) if wanted else None,
-            source_uri=_store_model(to, result.model) if result.model else None,
+            source_uri=_store_model(to, result.model)
+            if result.model and not result.encrypted
+            else None,
             data_uri=_log_data(client, run_id, result) if to.log_data else None,
         )
         tags = fields.tags(result) | {"trtflow.model.stored": tracked.source_uri or ""}
-        log_fields(client, run_id, fields.params(result.config), fields.metrics(result), tags)
+        logged = client.get_run(run_id).data.params  # by an earlier attempt; params can't change
+        log_fields(
+            client, run_id, fields.params(result.config) | logged, fields.metrics(result), tags
+        )
         result = replace(result, mlflow=tracked)
         log_records(client, run_id, folder, result)
     except Exception:

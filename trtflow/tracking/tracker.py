@@ -21,7 +21,6 @@ from trtflow.flow.hooks import Hook
 from trtflow.flow.worker import Crashed, Worker
 from trtflow.result import Failure, Result, Tracked
 
-
 RUN_FILE = ".mlflow-run"
 """Holds the folder's run from the moment it opens, so that a second try makes no second run."""
 _RELEVANT = re.compile("^(MLFLOW|AWS|AZURE|GOOGLE|DATABRICKS)_|(?i:_proxy)$")

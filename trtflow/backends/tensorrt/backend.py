@@ -1,7 +1,8 @@
 """Parsing and building in a process of their own, because the native code can abort."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from trtflow.backends import gpu
 from trtflow.backends.options import BuildOptions, Refusal, Unsupported
 from trtflow.backends.tensorrt import library
 from trtflow.flow import files
+from trtflow.flow.digest import digest
 from trtflow.flow.errors import TrtflowError
 from trtflow.flow.worker import Crashed, Worker
 from trtflow.graph.facts import facts_of
@@ -18,7 +20,8 @@ from trtflow.graph.facts import facts_of
 class TensorRT:
     def __init__(self, settings: Settings) -> None:
         self.library = library.find(settings.tensorrt.library, to_build=True)
-        self._device = settings.device
+        self._device, self._loose = settings.device, settings.kernel_cache
+        self._plugins = tuple(path.absolute() for path in settings.tensorrt.plugins)
         self.never: Mapping[str, str] = library.refused_by_builder(self.library)
 
     def lacking(self, precision: str) -> dict[str, str]:
@@ -45,11 +48,14 @@ class TensorRT:
 
     def target(self, options: BuildOptions) -> object:
         library.check_options(self.library, options)
-        return self._gpu(options)
+        return self._gpu(options), self._plugins
 
     def build(
         self, path: Path, profiles: Profiles, options: BuildOptions, folder: Path, context: Context
     ) -> Plan:
+        if self.library.name == "standard" and self._loose and not options.timing_cache:
+            shared = digest((self.library, self._gpu(options)))[:16]
+            options = replace(options, timing_cache=self._loose / f"{shared}.timings")
         arguments = (self._gpu(options), path, profiles, options, folder / "model.engine")
         with arguments[0].quiet().working() if arguments[0] else nullcontext():
             plan: Plan = self._call("builder.build", context, options.timeout, *arguments)
@@ -63,11 +69,13 @@ class TensorRT:
     def _call(self, name: str, context: Context, timeout: float | None, *arguments: Any) -> Any:
         role = name.partition(".")[0]
         log = context.folder / f"{role}.log"
-        with Worker() as worker:
+        # One that holds a GPU or plugins is not left for a later run, which may want others.
+        with _worker(shared=not (arguments[0] or self._plugins)) as worker:
             try:
                 answer = worker.call(
                     f"{__package__}.{name}",
                     self.library.name,
+                    self._plugins,
                     *arguments,
                     progress=context.progress,
                     timeout=timeout,
@@ -78,6 +86,28 @@ class TensorRT:
                 raise type(error)(f"{who}{error}\n  Its log: {log}") from None
             if role == "builder":
                 files.write_text(log, worker.output())
-        if isinstance(answer, list) and isinstance(answer[0], Refusal):
+        if isinstance(answer, list):
             raise Unsupported(self.library, answer)
         return answer
+
+
+spare: list[Worker] = []
+"""Starting a worker takes longer than building a small model, so a small one is kept."""
+_MOST_SPARE_BYTES = 7e8
+
+
+@contextmanager
+def _worker(*, shared: bool) -> Iterator[Worker]:
+    worker = None
+    with suppress(IndexError):
+        worker = spare.pop() if shared else None
+    worker = worker if worker and worker.alive else Worker()
+    worker.clear_output()
+    try:
+        yield worker
+    except BaseException:
+        worker.stop()
+        raise
+    spare.append(
+        worker
+    ) if shared and not spare and worker.memory() < _MOST_SPARE_BYTES else worker.stop()

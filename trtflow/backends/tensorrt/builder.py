@@ -1,18 +1,25 @@
 """TensorRT's builder. Runs in a worker."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from trtflow.artifacts import Plan, Profile, Profiles, Range
 from trtflow.backends.gpu import Gpu
 from trtflow.backends.options import BuildOptions, Refusal
+from trtflow.backends.tensorrt import timing_cache
 from trtflow.backends.tensorrt.library import Api, tidy
 from trtflow.backends.tensorrt.parser import Parsed, all_refusals, start
 from trtflow.flow import worker
 from trtflow.flow.errors import TrtflowError
 
-_FLAGS = {"tf32": "TF32", "sparsity": "SPARSE_WEIGHTS", "refit": "REFIT"}
+_FLAGS = {
+    "tf32": "TF32",
+    "sparsity": "SPARSE_WEIGHTS",
+    "refit": "REFIT",
+    "version_compatible": "VERSION_COMPATIBLE",
+}
 _ATTRIBUTES = {
     "max_aux_streams": "max_aux_streams",
     "optimization_level": "builder_optimization_level",
@@ -20,15 +27,28 @@ _ATTRIBUTES = {
 
 
 def build(
-    name: str, gpu: Gpu | None, path: Path, profiles: Profiles, options: BuildOptions, target: Path
+    name: str,
+    plugins: Sequence[Path],
+    gpu: Gpu | None,
+    path: Path,
+    profiles: Profiles,
+    options: BuildOptions,
+    target: Path,
 ) -> Plan | list[Refusal]:
-    api = start(name, gpu)
-    parsed = Parsed(api, path)
+    api = start(name, plugins, gpu)
+    parsed = Parsed(api, path, for_dla=options.dla_core is not None)
     if not parsed.ok:
         return all_refusals(api, path, parsed)
     config = parsed.builder.create_builder_config()
-    settings = _configure(api, config, options)
-    targets = api.set_targets(config, options.target_gpus)
+    settings = _configure(api, config, options) | {"plugins": [each.name for each in plugins]}
+    targets = api.set_targets(config, options)
+    if options.dla_core is not None:
+        layers = map(parsed.network.get_layer, range(parsed.network.num_layers))
+        api.use_dla(
+            parsed.builder, config, options, any(each.type.name == "DEQUANTIZE" for each in layers)
+        )
+        settings["dla_core"] = config.DLA_core
+    timings = timing_cache.attach(config, options.timing_cache) if options.timing_cache else None
     applied = Profiles(tuple(_add_profile(parsed, config, profile) for profile in profiles))
     config.progress_monitor = monitor = _monitor(api)
 
@@ -39,7 +59,7 @@ def build(
     def listen(severity: str, message: str) -> None:
         if log:
             log(severity, message)
-        if "not self-consistent" in message or "violate shape constraints" in message:
+        if ("not self-consistent" in message and not options.lenient) or "violate shape" in message:
             broken.append(tidy(message))
             monitor.go_on = False
 
@@ -53,6 +73,8 @@ def build(
             return refusals
         raise TrtflowError(f"{api.library} could not build the engine: {reason}")
     target.write_bytes(plan)
+    if options.timing_cache:
+        timing_cache.merge(config, timings, options.timing_cache)
     gpus = tuple(gpu.capability if each == "current" and gpu else each for each in targets)
     return Plan(target, api.library, gpus, applied, settings)
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,11 +25,13 @@ class Binding(Tensor):
 class NativeEngine:
     """Call everything here with the GPU's CUDA context current."""
 
-    def __init__(self, api: Api, plan: bytes | memoryview, *, host_code: bool = False) -> None:
+    def __init__(self, api: Api, plan: bytes | memoryview, built: Mapping[str, Any]) -> None:
         self.api = api
         self._runtime = api.trt.Runtime(api.logger)
-        if host_code:
+        if built.get("version_compatible"):  # such a plan carries the runtime that it was built for
             self._runtime.engine_host_code_allowed = True
+        if built.get("dla_core") is not None:
+            self._runtime.DLA_core = built["dla_core"]
         self._engine = engine = self._runtime.deserialize_cuda_engine(plan)
         if engine is None:
             raise TrtflowError(f"{api.library} can't load this engine: {api.errors()}")

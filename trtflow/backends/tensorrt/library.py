@@ -1,5 +1,6 @@
 """TensorRT-RTX, TensorRT 10 and TensorRT 11: everything in which they differ."""
 
+import ctypes
 import functools
 import importlib
 import importlib.util
@@ -7,9 +8,10 @@ import re
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from trtflow.artifacts import Library
@@ -54,9 +56,12 @@ def requirement(name: str, version: str | None) -> str:
     return _INSTALL[name] + (f"=={version}" if version else "")
 
 
-def reads(found: Library, built: Library) -> bool:
-    """A plan is tied to its library's major, minor and patch version."""
-    return found.version.split(".")[:3] == built.version.split(".")[:3]
+def reads(found: Library, built: Library, forward: bool = False) -> bool:
+    """A plan is tied to its library's major, minor and patch version, unless built to go forward."""
+    mine, its = (
+        [int(part) for part in re.findall(r"\d+", each.version)[:3]] for each in (found, built)
+    )
+    return mine == its or (forward and mine > its and mine[0] - its[0] <= 1)
 
 
 def refused_by_builder(library: Library) -> dict[str, str]:
@@ -83,13 +88,27 @@ def needs_gpu(library: Library, options: BuildOptions) -> bool:
 
 def check_options(library: Library, options: BuildOptions) -> None:
     """Refuse by name what this library would refuse late, or accept and ignore."""
-    lacks = {"rtx": ["optimization_level"], "standard": ["target_gpus"]}[library.name]
-    for name, value in options.given().items():
-        if name in lacks and value != ("current",):
-            other = "standard" if library.name == "rtx" else "rtx"
-            raise TrtflowError(
-                f"{library} can't honour build.{name}. Drop it, or use tensorrt.library={other}"
-            )
+    given = options.given()
+    version = tuple(int(part) for part in re.findall(r"\d+", library.version)[:2])
+    lacks = ["target_gpus"] * (options.target_gpus != ("current",))
+    if library.name == "rtx":
+        lacks = [
+            "optimization_level",
+            "timing_cache",
+            "version_compatible",
+            "hardware_compatibility",
+            "dla_core",
+        ]
+    elif (11, 0) <= version < (11, 4):
+        lacks.append("dla_core")
+    elif version < (10, 9) and options.hardware_compatibility == "same_compute_capability":
+        lacks.append("hardware_compatibility")
+    for name in given.keys() & lacks:
+        raise TrtflowError(
+            f"{library} can't honour build.{name}. Drop it, or use a TensorRT that has it."
+        )
+    if "gpu_fallback" in given and "dla_core" not in given:
+        raise TrtflowError("build.gpu_fallback is for DLA, and needs build.dla_core.")
 
 
 @dataclass(frozen=True)
@@ -121,6 +140,7 @@ class Api:
             ) from None
         self.library = Library(name, self.trt.__version__)
         self.is_rtx = name == "rtx"
+        self._plugins: dict[Path, ctypes.CDLL] = {}
         self.listener: Callable[[str, str], None] | None = None
         self._errors: deque[tuple[int, str]] = deque(maxlen=64)
         api, trt = self, self.trt
@@ -147,15 +167,47 @@ class Api:
     def dtype(self, dtype: Any) -> str:
         return _DTYPES.get(dtype.name, str(dtype.name).lower())
 
-    def create_network(self, builder: Any) -> Any:
-        """Strongly typed, which 10 must be told and the others always are."""
-        flag = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
-        return builder.create_network(0 if flag is None else 1 << int(flag))
+    def load_plugins(self, paths: Sequence[Path]) -> None:
+        """A library registers its plugins as it loads, or offers them through `getCreators`."""
+        for path in {path.expanduser().absolute() for path in paths} - self._plugins.keys():
+            try:
+                self._plugins[path] = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+            except OSError as error:
+                raise TrtflowError(f"cannot load the plugin library: {error}") from None
+            if hasattr(self._plugins[path], "getCreators"):
+                self.trt.get_plugin_registry().load_library(str(path))
 
-    def set_targets(self, config: Any, targets: tuple[str, ...] | None) -> tuple[str, ...]:
+    def create_network(self, builder: Any, *, for_dla: bool = False) -> Any:
+        """Strongly typed, which 10 must be told; for DLA it is not, as in trtexec."""
+        flag = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+        weak = flag is None or (for_dla and self._has_precision_flags)
+        return builder.create_network(0 if weak else 1 << int(flag))  # type: ignore[arg-type]
+
+    @property
+    def _has_precision_flags(self) -> bool:
+        return hasattr(self.trt.BuilderFlag, "FP16")
+
+    def use_dla(self, builder: Any, config: Any, options: BuildOptions, quantized: bool) -> None:
+        if (options.dla_core or 0) >= builder.num_DLA_cores:
+            raise TrtflowError(
+                f"build.dla_core={options.dla_core}: this machine has {builder.num_DLA_cores}."
+            )
+        config.default_device_type, config.DLA_core = self.trt.DeviceType.DLA, options.dla_core
+        flags = ["GPU_FALLBACK"] * (options.gpu_fallback is not False)
+        if self._has_precision_flags:
+            flags += ["FP16", "PREFER_PRECISION_CONSTRAINTS", *["INT8"] * quantized]
+        for flag in flags:
+            config.set_flag(getattr(self.trt.BuilderFlag, flag))
+
+    def set_targets(self, config: Any, options: BuildOptions) -> tuple[str, ...]:
         """Returns the GPUs that the engine will be for; "current" is the one in use."""
+        targets, level = options.target_gpus, options.hardware_compatibility
+        if level:
+            config.hardware_compatibility_level = getattr(
+                self.trt.HardwareCompatibilityLevel, level.upper()
+            )
         if not self.is_rtx:
-            return ("current",)
+            return ("sm80+" if level == "ampere_plus" else "current",)
         known = {name.lower(): v for name, v in self.trt.ComputeCapability.__members__.items()}
         del known["none"]
         if not targets:

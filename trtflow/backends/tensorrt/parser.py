@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from trtflow.graph.facts import Facts
 _MOST_ROUNDS = 100
 
 
-def start(name: str, gpu: Gpu | None) -> Api:
+def start(name: str, plugins: Sequence[Path], gpu: Gpu | None) -> Api:
     """Load the library, with its log going to the worker's output, on the GPU if it needs one."""
     if gpu is not None:
         from cuda.bindings import driver as cu
@@ -25,6 +26,8 @@ def start(name: str, gpu: Gpu | None) -> Api:
         cu.cuCtxSetCurrent(cu.cuDevicePrimaryCtxRetain(cu.cuDeviceGet(gpu.index)[1])[1])
     api = library.load(name)
     api.listener = _log
+    api.errors()  # of an earlier call to this worker
+    api.load_plugins(plugins)
     return api
 
 
@@ -36,9 +39,11 @@ def _log(severity: str, message: str) -> None:
 class Parsed:
     """A network, with the builder and the parser that own its memory."""
 
-    def __init__(self, api: Api, path: Path, content: bytes | None = None) -> None:
+    def __init__(
+        self, api: Api, path: Path, content: bytes | None = None, *, for_dla: bool = False
+    ) -> None:
         self.builder = api.trt.Builder(api.logger)
-        self.network = api.create_network(self.builder)
+        self.network = api.create_network(self.builder, for_dla=for_dla)
         self.parser = api.trt.OnnxParser(self.network, api.logger)
         # The path only says where external weights are.
         self.ok = self.parser.parse(content or path.read_bytes(), str(path))
@@ -62,10 +67,10 @@ def _reason(error: Any) -> str:
 
 
 def describe(
-    name: str, gpu: Gpu | None, path: Path, facts: Facts
+    name: str, plugins: Sequence[Path], gpu: Gpu | None, path: Path, facts: Facts
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]] | list[Refusal]:
     """The network's inputs and outputs, or every node that can't be in it."""
-    api = start(name, gpu)
+    api = start(name, plugins, gpu)
     parsed = Parsed(api, path)
     if not parsed.ok or library.refused_by_builder(api.library).keys() & facts.operators.keys():
         return all_refusals(api, path, parsed)
