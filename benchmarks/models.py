@@ -51,11 +51,38 @@ def bert():
     return Bert(), {"input_ids": torch.randint(0, 30000, (2, 128)), "attention_mask": mask}
 
 
+def detector(name):
+    """Batch norms are fitted to noise first; untouched, every score would be all but the same."""
+    from torchvision.models import detection
+
+    if name == "ssdlite":
+        module = detection.ssdlite320_mobilenet_v3_large(
+            weights_backbone=None, num_classes=3, detections_per_img=10, topk_candidates=20
+        )
+    else:
+        limits = {
+            "rpn_pre_nms_top_n_test": 30,
+            "rpn_post_nms_top_n_test": 10,
+            "box_detections_per_img": 5,
+        }
+        module = detection.fasterrcnn_mobilenet_v3_large_320_fpn(
+            weights_backbone=None, num_classes=3, **limits
+        )
+    for layer in module.eval().modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.train().momentum = 1.0
+    with torch.no_grad():
+        module(torch.rand(4, 3, 320, 320))
+    return module, {"x": torch.rand(1, 3, 320, 320)}
+
+
 def export(name, folder):
     path = Path(folder) / f"{name}.onnx"
     if not path.exists():
         torch.manual_seed(0)
-        module, inputs = bert() if name == "bert" else image_model(name)
+        detects = name in ("ssdlite", "fasterrcnn")
+        module, inputs = bert() if name == "bert" else (detector if detects else image_model)(name)
+        outputs = ["y0", "y1", "y2"] if detects else ["y"]
         path.parent.mkdir(parents=True, exist_ok=True)
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
@@ -63,8 +90,10 @@ def export(name, folder):
                 tuple(inputs.values()),
                 path,
                 input_names=list(inputs),
-                output_names=["y"],
-                dynamic_axes={tensor: {0: "batch"} for tensor in [*inputs, "y"]},
+                output_names=outputs,
+                dynamic_axes={tensor: {0: "batch"} for tensor in [*inputs, "y"]}
+                if not detects
+                else {tensor: {0: "found"} for tensor in outputs},
                 opset_version=17,
                 dynamo=False,
             )

@@ -96,21 +96,25 @@ def test_sizes_at_a_cut_that_depend_on_the_data():
 
 
 def test_a_node_that_only_the_builder_refuses_and_the_limit_on_rounds():
-    """TensorRT-RTX parses this pooling and has no kernel for it."""
-    model = graphs.write(
-        """(float[batch,4,8,8] x) => (float[2,4,2,2] y) {
-            a = Relu(x)
-            d = Det(a)
-            t = Tanh(d)
-            s = ReduceSum(t)
-            b = Add(a, s)
-            r = RoiAlign<output_height=2, output_width=2>(b, boxes, index)
-            y = Neg(r) }""",
-        boxes=np.float32([[0, 0, 4, 4], [1, 1, 6, 6]]),
-        index=[0, 0],
-    )
+    """TensorRT-RTX parses fp32 attention, and then fails to build it without naming the node."""
+    text = """(float[batch,2,4,8] x) => (float[batch,2,4,8] y) {
+        a = Relu(x)
+        b = Attention(a, a, a)
+        c = Tanh(b)
+        s = Slice(c, zero, four, last)
+        d = Det(s)
+        e = Unsqueeze(d, axes)
+        y = Add(c, e) }"""
+    model = graphs.write(text, opset=23, zero=[0], four=[4], last=[3], axes=[2, 3])
     result = run(model, *ON)
-    assert result.status == RIGHT and "to_d" in result.partition[1].refused
+    assert result.status == RIGHT
+    if "RTX" in result.engine.library:
+        assert [name for part in result.partition for name in part.refused] == ["to_b", "to_d"]
+        hurried = run(model, *ON, "+ort.trt_max_partition_iterations=1")
+        assert layout(hurried) == [
+            ("onnxruntime", "to_a", "to_b", "to_c", "to_s", "to_d"),
+            ("tensorrt", "to_e", "to_y"),
+        ]
 
 
 @given(

@@ -98,18 +98,20 @@ def test_sizes_are_not_computed_in_fp16():
 
 def test_casts_and_both_branches_of_an_if_are_converted():
     model = graphs.write(
-        """(float[batch,8] x, bool flag) => (float[batch,8] y) {
+        """(float[4,8] x, bool flag) => (float[4,8] y) {
             h = MatMul(x, w)
             over = Less(x, zero)
             gate = Cast<to=1>(over)
-            y = If(flag) <then_branch = a () => (float[batch,8] p) { p = Mul(h, gate) },
-                          else_branch = b () => (float[batch,8] q) { q = Add(h, gate) }> }""",
+            y = If(flag) <then_branch = a () => (float[4,8] p) { p = Mul(h, gate) },
+                          else_branch = b () => (float[4,8] q) { q = Add(h, gate) }> }""",
         w=noise(8, 8),
         zero=0.0,
     )
-    result = run(model, *FP16)
+    result = run(model, "precision=fp16")
     assert result.conversion.arithmetic == {"fp16": 1} and result.status == RIGHT
-    branches = next(node for node in graph_of(model, *FP16).node if node.op_type == "If").attribute
+    branches = next(
+        node for node in graph_of(model, "precision=fp16").node if node.op_type == "If"
+    ).attribute
     assert [operators(branch.g) for branch in branches] == [["Mul"], ["Add"]]
 
 

@@ -11,7 +11,8 @@ import onnx_ir as ir
 from trtflow.artifacts import Context, Part, Plan, Profiles
 from trtflow.backends import Backend
 from trtflow.backends.options import BuildOptions, Unsupported
-from trtflow.flow.errors import Accident, TrtflowError
+from trtflow.flow.errors import TrtflowError
+from trtflow.flow.worker import Stopped
 from trtflow.graph import io, partition
 from trtflow.graph.partition import Cut
 from trtflow.graph.seams import Samples, Seams
@@ -63,7 +64,7 @@ class Partitioner:
         names = {inner.name for node in part.own for inner in partition.inner_nodes(node)}
         try:
             self._plans[part.own] = self._build(part)
-        except Accident:
+        except Stopped:
             raise
         except TrtflowError as error:
             reason = str(error).splitlines()[0]
@@ -82,7 +83,7 @@ class Partitioner:
             try:
                 self._build(partition.prefix(self._model.graph, part, middle))
                 builds = middle
-            except Accident:
+            except Stopped:
                 raise
             except TrtflowError:
                 fails = middle

@@ -83,9 +83,12 @@ def _with_provider_options(tree: Tree) -> Tree:
     options = (read_yaml(Path(_literal(file)).expanduser()) if file else {}) | dict(typed)
 
     def current(key: str) -> Any:
-        return functools.reduce(lambda node, step: (node or {}).get(step), key.split("."), tree)
+        node: Any = tree
+        for step in key.split("."):
+            node = node.get(step) if isinstance(node, Mapping) else None
+        return node
 
-    result = tree | {"ort": {}, "ort_file": None}
+    result: Tree = tree | {"ort": {}, "ort_file": None}
     for key, value in provider_options.translate(options, current).items():
         if key == "stream":
             raise TrtflowError(

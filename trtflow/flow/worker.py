@@ -26,7 +26,11 @@ on_orphaned: list[Callable[[], None]] = []
 
 
 class Crashed(Accident):
-    pass
+    """The worker died."""
+
+
+class Stopped(Crashed):
+    """It was killed or ran out of time, which says nothing of the work that it was given."""
 
 
 class Worker:
@@ -77,7 +81,7 @@ class Worker:
                 if kind == "progress":
                     progress(value)
                 elif kind in ("late", "crashed"):
-                    raise Crashed(self._post_mortem(timeout if kind == "late" else None))
+                    raise self._post_mortem(timeout if kind == "late" else None)
                 else:
                     self._unanswered -= 1
         finally:
@@ -86,7 +90,7 @@ class Worker:
             raise TrtflowError(value)
         return value
 
-    def _post_mortem(self, timeout: float | None) -> str:
+    def _post_mortem(self, timeout: float | None) -> Crashed:
         if timeout:
             self._process.kill()
         code = self._process.wait()
@@ -94,7 +98,7 @@ class Worker:
         if timeout:
             cause = f"did not finish in {timeout:g} s"
         tail = "".join(f"\n  {line[:300]}" for line in self.output().splitlines()[-6:])
-        return f"{cause}.{tail}"
+        return (Stopped if code == -9 else Crashed)(f"{cause}.{tail}")
 
     @property
     def alive(self) -> bool:

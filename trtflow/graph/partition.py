@@ -85,7 +85,7 @@ def _part(
     members, waiting = set(own), list(own)
     while waiting:
         for value in reads(waiting.pop()):
-            if (producer := value.producer()) in fixed and producer not in members:
+            if (producer := value.producer()) and producer in fixed and producer not in members:
                 members.add(producer)
                 waiting.append(producer)
     nodes = tuple(node for node in graph if node in members)

@@ -13,7 +13,7 @@ from trtflow.graph.pins import pinned
 from trtflow.graph.request import QUANTIZED, Request
 from trtflow.graph.shapes import infer_types
 
-# The first opsets with bf16 convolutions, and with fp8 and fp16 in Q/DQ.
+# The first opsets with bf16 convolutions, and with fp8.
 _OPSETS = {"bf16": 22, "int8": 19, "fp8": 19}
 
 
@@ -62,7 +62,10 @@ def convert(
         named += [KeptNode(name, why, "fp32") for name, why in unquantized.items()]
     else:
         dtype = ir.DataType.BFLOAT16 if is_bf16 else ir.DataType.FLOAT16
-        casting.lower(model, dtype, {node for node in model.graph.all_nodes() if node.name in kept})
+        # In fp16, TensorRT-RTX's quantized products give NaN, so their Q/DQ stay typed fp32.
+        pairs = (n.name for n in model.graph if n.op_type in ("QuantizeLinear", "DequantizeLinear"))
+        wide = {*kept, *quantized, *pairs}
+        casting.lower(model, dtype, {node for node in model.graph.all_nodes() if node.name in wide})
         named += [KeptNode(name, why, "fp16") for name, why in unquantized.items()]
         named += [
             KeptNode(str(node.name), "its operator or its place has no 16-bit form", "fp32")

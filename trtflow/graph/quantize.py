@@ -11,7 +11,6 @@ from trtflow.graph.nodes import constant, is_float
 from trtflow.graph.request import WEIGHTED
 
 LARGEST = {"int8": 127.0, "fp8": 448.0}
-_SMALLEST_SCALE = 2.0**-16  # scales become fp16, which has few digits left below this
 
 
 def candidates(model: ir.Model) -> list[ir.Node]:
@@ -101,7 +100,7 @@ def _set_type(model: ir.Model, precision: str) -> None:
     for scale, zero in dict.fromkeys((node.inputs[1], node.inputs[2]) for node in pairs):
         values = constant(scale)
         assert scale is not None and zero is not None and values is not None
-        scaled = np.maximum(values * LARGEST["int8"] / LARGEST[precision], _SMALLEST_SCALE)
+        scaled = values * LARGEST["int8"] / LARGEST[precision]
         scale.const_value = ir.tensor(np.asarray(scaled, np.float32))
         zero.const_value, zero.dtype = (
             ir.Tensor(np.zeros(values.shape, dtype.numpy()), dtype),

@@ -43,7 +43,23 @@ def with_rounding(path: Path) -> ir.Model:
         )
         if tensors and node.op_type not in _AS_THEY_ARE and "dtype" not in node.attributes:
             _widen(node)
+    _widen_ends(model.graph)
     return model
+
+
+def _widen_ends(graph: ir.Graph) -> None:
+    for value in graph.inputs:
+        if value.dtype == ir.DataType.BFLOAT16:
+            down = cast(value, value.dtype, f"{value.name}/narrow")
+            graph.insert_before(graph[0], down)
+            value.replace_all_uses_with(down.outputs[0], replace_graph_outputs=True)
+            down.replace_input_with(0, value)
+            value.type = ir.TensorType(ir.DataType.FLOAT)
+    for index, value in enumerate(graph.outputs):
+        if value.dtype == ir.DataType.BFLOAT16:
+            graph.append(up := cast(value, ir.DataType.FLOAT, f"{value.name}/narrow"))
+            graph.outputs[index] = wide = up.outputs[0]
+            value.name, wide.name = wide.name, value.name
 
 
 def _widen(node: ir.Node) -> None:

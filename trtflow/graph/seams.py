@@ -74,9 +74,8 @@ class Seams:
             least = np.where(loose, 1, least)
             most = np.where(loose, np.maximum(most * _HEADROOM, _LEAST_ROOM), most)
         usual = np.clip(np.max(opt, 0), least, most)
-        return Range(
-            name, *(tuple(int(size) for size in each) for each in (least, usual, most)), of_values
-        )  # type: ignore[call-arg, misc]
+        first, second, third = (tuple(map(int, each)) for each in (least, usual, most))
+        return Range(name, first, second, third, of_values)
 
     def shape(self, value: ir.Value) -> ir.Shape:
         """With a free dimension wherever the ranges allow more than one size."""

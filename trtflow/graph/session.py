@@ -14,7 +14,14 @@ class CannotRun(TrtflowError):
 
 
 class Session:
-    def __init__(self, model: Path | bytes, *, optimize: bool = True, timed: bool = False) -> None:
+    def __init__(
+        self,
+        model: Path | bytes,
+        *,
+        optimize: bool = True,
+        timed: bool = False,
+        precision: str = "fp32",
+    ) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = 4
         if not timed:
@@ -22,6 +29,8 @@ class Session:
             options.enable_cpu_mem_arena = False
             options.enable_mem_pattern = False
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if precision == "fp8":  # up to 1.30, its Q/DQ is fused into int8 kernels that refuse it
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the order of the file
@@ -32,6 +41,8 @@ class Session:
         self._outputs = [output.name for output in self.session.get_outputs()]
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        # NumPy's bfloat16 can't cross into ONNX Runtime; a rounding session takes float32 for it.
+        inputs = {k: v.astype(np.float32) if v.dtype.kind == "V" else v for k, v in inputs.items()}
         try:
             return dict(zip(self._outputs, self.session.run(None, dict(inputs)), strict=True))
         except Exception as error:

@@ -58,7 +58,8 @@ def _strict_error(model: onnx.ModelProto) -> str | None:
     try:
         infer_shapes(model, strict_mode=True, data_prop=True)
     except InferenceError as error:
-        return str(error).splitlines()[0].rpartition("Inference error(s): ")[2]
+        if "ParseData" not in str(error):  # that is ONNX failing to read a value, not a wrong size
+            return str(error).splitlines()[0].rpartition("Inference error(s): ")[2]
     return None
 
 

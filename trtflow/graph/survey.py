@@ -68,7 +68,10 @@ def _precision(model: ir.Model) -> str:
     if quantized:
         return "fp8" if ir.DataType.FLOAT8E4M3FN in quantized else "int8"
     computed = {value.dtype for node in nodes if node.op_type != "Cast" for value in node.outputs}
-    if ir.DataType.FLOAT16 in computed:
+    computed |= {v.dtype for v in (*model.graph.inputs, *model.graph.outputs)} & {
+        ir.DataType.BFLOAT16
+    }
+    if ir.DataType.FLOAT16 in computed and ir.DataType.BFLOAT16 not in computed:
         return "fp16"
     return "bf16" if ir.DataType.BFLOAT16 in computed else "fp32"
 

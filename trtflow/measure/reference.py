@@ -28,7 +28,7 @@ class Reference:
                 from trtflow.graph.rounding import rounding_session
 
                 return rounding_session(self._model.path, self._context.cache.new_folder())
-            return Session(self._model.path)
+            return Session(self._model.path, precision=self._facts.precision)
         except CannotRun as error:
             return str(error)
 

@@ -14,7 +14,9 @@ class OnnxRuntimeEngine(LoadedEngine):
         tensors = bindings_of(manifest.inputs, manifest.outputs)
         super().__init__(path.name, manifest.library, tensors, manifest.profiles, manifest)
         self._content = content
-        self._session = Session(path if manifest.weights else content, timed=True)
+        self._session = Session(
+            path if manifest.weights else content, timed=True, precision=manifest.precision
+        )
 
     def __call__(self, inputs: Any, *, profile: int | None = None, stream: Any = None) -> Outputs:
         arrays, shapes, on_gpu = self._checked(inputs)

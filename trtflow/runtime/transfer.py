@@ -2,7 +2,9 @@
 
 import os
 import queue
+import statistics
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -13,7 +15,7 @@ from trtflow.runtime import cuda
 ALONE_FROM = 2**18  # below 256 KiB, inputs travel together
 _PARALLEL_FROM = 2**22  # below 4 MiB, waking threads costs more than they save
 LEASE_FROM = 2**16  # below 64 KiB, a copy costs less than a lease
-_PIECE, _THREADS = 2**21, 5
+_PIECE, _THREADS, _HEATS = 5 * 2**19, (4, 8), 7
 _MOST_LENT_BYTES, _MOST_LENT_OF_A_SIZE = 2**29, 16
 
 Job = tuple[Callable[[], None], "queue.SimpleQueue[BaseException | None]"]
@@ -46,27 +48,60 @@ def upload(
     borrow: bool,
 ) -> None:
     """With `borrow`, the source may be read until the stream has got this far."""
-    small = source.nbytes < _PARALLEL_FROM
-    if borrow and source.flags.c_contiguous:
-        address = source.__array_interface__["data"][0]
-        if small or cuda.is_pinned(address):  # the driver's own staging is the quicker one there
-            stream.upload(target, address, source.nbytes)
-            return
-    if small:
+    address = source.__array_interface__["data"][0]
+    direct = borrow and source.flags.c_contiguous
+    if direct and (source.nbytes < _PARALLEL_FROM or cuda.is_pinned(address)):
+        stream.upload(target, address, source.nbytes)  # the driver's own staging is quicker there
+    elif source.nbytes < _PARALLEL_FROM:
         staging[...] = source
         stream.upload(target, staging.ctypes.data, source.nbytes)
     else:
-        _upload_in_pieces(device, stream, target, staging, source)
+        race = _races[source.nbytes.bit_length(), direct]
+        threads, started = race.next(_THREADS + (0,) * direct), time.perf_counter()
+        if threads:
+            _upload_in_pieces(device, stream, target, staging, source, threads)
+        else:
+            stream.upload(target, address, source.nbytes)
+        race.note(threads, (time.perf_counter() - started) / source.nbytes)
+
+
+class _Race:
+    """How many threads copy fastest differs between machines, so the first calls try each way."""
+
+    def __init__(self) -> None:
+        self._times: defaultdict[int, list[float]] = defaultdict(list)
+        self._winner: int | None = None
+
+    def next(self, ways: tuple[int, ...]) -> int:
+        if self._winner is None:
+            way = min(ways, key=lambda way: len(self._times[way]))
+            if len(self._times[way]) < _HEATS:
+                return way
+            self._winner = min(ways, key=lambda way: statistics.median(self._times[way]))
+        return self._winner
+
+    def note(self, way: int, seconds: float) -> None:
+        if self._winner is None:
+            self._times[way].append(seconds)
+
+
+_races: defaultdict[tuple[int, bool], _Race] = defaultdict(_Race)
 
 
 def _upload_in_pieces(
-    device: cuda.Device, stream: cuda.Stream, target: int, staging: np.ndarray, source: np.ndarray
+    device: cuda.Device,
+    stream: cuda.Stream,
+    target: int,
+    staging: np.ndarray,
+    source: np.ndarray,
+    threads: int,
 ) -> None:
     """Several threads copy into pinned memory, and each piece goes on while the next is copied."""
     if source.flags.c_contiguous:
         source, staging = source.reshape(-1), staging.reshape(-1)
     row, address = staging.strides[0], staging.ctypes.data
-    step = max(_PIECE // row, 1)
+    pieces = threads * -(-staging.nbytes // (_PIECE * threads))  # as many for each thread
+    step = -(-len(source) // pieces)
     starts = list(range(0, len(source), step))[::-1]
 
     def work() -> None:
@@ -80,7 +115,7 @@ def _upload_in_pieces(
                 piece[...] = source[start : start + step]
                 stream.upload(target + start * row, address + start * row, piece.nbytes)
 
-    wanted = min(len(starts), _cores(), _THREADS) - 1
+    wanted = min(len(starts), _cores(), threads) - 1
     with _lock:
         while len(_helpers) < wanted:
             _helpers.append(threading.Thread(target=_help, name="trtflow-copy", daemon=True))

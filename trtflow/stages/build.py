@@ -7,8 +7,9 @@ from trtflow import backends
 from trtflow.artifacts import Context, Model, Network, Plan, Profiles, Settings
 from trtflow.backends.options import BuildOptions
 from trtflow.flow import files
-from trtflow.flow.errors import Accident, TrtflowError
+from trtflow.flow.errors import TrtflowError
 from trtflow.flow.typed import AnyCase, Size
+from trtflow.flow.worker import Stopped
 from trtflow.graph.facts import content_hash, versions
 
 Hardware = Annotated[Literal["ampere_plus", "same_compute_capability"], AnyCase]
@@ -75,7 +76,7 @@ def build(
         try:
             return backend.build(network.path, profiles, options, folder, context)
         except TrtflowError as error:
-            if not may_cut or isinstance(error, Accident):
+            if not may_cut or isinstance(error, Stopped):
                 raise
             from trtflow.partitioning import build_in_parts
 

@@ -4,7 +4,8 @@ from trtflow import backends, lookup
 from trtflow.artifacts import Context, Model, Network, Settings, Tensor
 from trtflow.backends import gpu
 from trtflow.backends.onnxruntime import OnnxRuntime
-from trtflow.flow.errors import Accident, TrtflowError
+from trtflow.flow.errors import TrtflowError
+from trtflow.flow.worker import Stopped
 from trtflow.graph.facts import facts_of
 
 
@@ -21,7 +22,7 @@ def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
         try:
             return backend.parse(model.path, context)
         except TrtflowError as error:
-            if not settings.partition.enabled or isinstance(error, Accident):
+            if not settings.partition.enabled or isinstance(error, Stopped):
                 raise
             return OnnxRuntime().parse(model.path, context)
 

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 
 from trtflow.artifacts import Context, Engine, Model, Network, Settings, Skipped, Validation
 from trtflow.backends import gpu
-from trtflow.flow.errors import Rejected, TrtflowError
+from trtflow.flow.errors import Rejected, TrtflowError, listed
 from trtflow.graph.facts import content_hash, versions
 from trtflow.measure.budget import TOLERANCES, Budget, metric_function
 
@@ -123,6 +123,8 @@ def validate(
         budget.function,
     )
     validation = context.cached((what, against, device, manifest.library, versions()), check)
+    if empty := [output.name for output in validation.outputs if not output.worst_sample]:
+        context.warn(f"{listed(empty)} was empty in every call, so only its size was checked.")
     if validation.unchecked:
         context.warn(
             f"unverified: nothing gives the right outputs at {', '.join(validation.unchecked)}. "

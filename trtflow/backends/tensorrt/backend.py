@@ -32,7 +32,13 @@ class TensorRT:
             if library.needs_gpu(self.library, BuildOptions()):  # such a build takes minutes
                 self.parse(path, context)
             else:
-                self.build(path, profiles, BuildOptions(), context.cache.new_folder(), context)
+                self.build(
+                    path,
+                    Profiles(profiles.items[:1]),
+                    BuildOptions(),
+                    context.cache.new_folder(),
+                    context,
+                )
         except Unsupported as error:
             return error.refusals
         return []

@@ -71,7 +71,9 @@ def build(
         reason = api.errors()
         if refusals := _blamed(path, reason):
             return refusals
-        raise TrtflowError(f"{api.library} could not build the engine: {reason}")
+        raise TrtflowError(
+            f"{api.library} could not build the engine: {reason}\n  To run what it lacks on ONNX Runtime:  partition.enabled=true"
+        )
     target.write_bytes(plan)
     if options.timing_cache:
         timing_cache.merge(config, timings, options.timing_cache)

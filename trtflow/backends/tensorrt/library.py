@@ -78,8 +78,8 @@ def lacking(library: Library, precision: str) -> dict[str, str]:
 
 
 def variations(library: Library) -> list[dict[str, Any]]:
-    streams = [{"max_aux_streams": 4}]
-    return streams if library.name == "rtx" else [{"optimization_level": 5}, *streams]
+    """On RTX 1.6 neither of these changes an engine's speed."""
+    return [] if library.name == "rtx" else [{"optimization_level": 5}, {"max_aux_streams": 4}]
 
 
 def needs_gpu(library: Library, options: BuildOptions) -> bool:

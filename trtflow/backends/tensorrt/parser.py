@@ -11,7 +11,7 @@ from trtflow.backends.gpu import Gpu
 from trtflow.backends.options import Refusal
 from trtflow.backends.tensorrt import library
 from trtflow.backends.tensorrt.library import Api
-from trtflow.flow.errors import TrtflowError
+from trtflow.flow.errors import TrtflowError, listed
 from trtflow.graph.facts import Facts
 
 _MOST_ROUNDS = 100
@@ -71,6 +71,9 @@ def describe(
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]] | list[Refusal]:
     """The network's inputs and outputs, or every node that can't be in it."""
     api = start(name, plugins, gpu)
+    has = {api.dtype(each) for each in api.trt.DataType.__members__.values()} | {"float64"}
+    if odd := [f'"{t.name}" is {t.dtype}' for t in facts.inputs if t.dtype not in has]:
+        raise TrtflowError(f"{api.library} lacks the type of an input: {listed(odd)}.")
     parsed = Parsed(api, path)
     if not parsed.ok or library.refused_by_builder(api.library).keys() & facts.operators.keys():
         return all_refusals(api, path, parsed)
