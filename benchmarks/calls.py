@@ -3,6 +3,7 @@
     python benchmarks/calls.py FOLDER resnet50 bert
 
 Needs a GPU, torch, polygraphy and onnxruntime-ep-nv-tensorrt-rtx==0.4.0. FOLDER gets the models.
+The variable BATCHES chooses the batch sizes.
 """
 
 import itertools
@@ -192,5 +193,7 @@ def cell(folder, name, batch):
 
 
 if __name__ == "__main__":
-    for name, batch in itertools.product(sys.argv[2:], (1, 32)):
+    for name, batch in itertools.product(
+        sys.argv[2:], map(int, os.environ.get("BATCHES", "1,32").split(","))
+    ):
         cell(Path(sys.argv[1]), name, batch)

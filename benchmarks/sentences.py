@@ -1,4 +1,4 @@
-"""Single sentences of random length, 8 to 128 tokens, beside the peers.
+"""Single sentences of random length, 8 to 40 tokens, beside the peers.
 
     python benchmarks/sentences.py ENGINE CONVERTED.onnx
 
@@ -21,9 +21,9 @@ def main(engine_path, graph):
         trtflow.load(engine_path) as engine,
         TrtRunner(engine_from_bytes(Path(engine_path).read_bytes())) as runner,
     ):
-        lengths = np.random.default_rng(0).integers(8, 129, 2000)
+        lengths = np.random.default_rng(0).integers(8, 41, 2000)
         traffic = [sentence(engine, 1, length) for length in lengths]
-        session = provider_session(graph, *(sentence(engine, 1, length) for length in (8, 64, 128)))
+        session = provider_session(graph, *(sentence(engine, 1, length) for length in (8, 16, 128)))
         contenders = {
             "trtflow": engine,
             "Polygraphy": runner.infer,

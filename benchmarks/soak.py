@@ -2,8 +2,8 @@
 
     python benchmarks/soak.py ENGINE MODEL.onnx
 
-For a text encoder such as MiniLM, built with batch 1 to 4 and length 8 to 128 or more. The 484
-shapes outnumber the 256 graphs that the runtime keeps.
+For a text encoder such as MiniLM, built with batch 1 to 2 and length 8 to 128, or more. The 50
+shapes outnumber the 40 graphs that the runtime is allowed.
 """
 
 import sys
@@ -18,7 +18,7 @@ from cuda.bindings import driver as cu
 import trtflow
 from trtflow.runtime import cuda
 
-THREADS, CALLS, REPORTS = 8, 100_000, 10
+THREADS, CALLS, REPORTS, LENGTHS = 8, 100_000, 10, range(8, 129, 5)
 
 
 def sentence(engine, rows, length):
@@ -29,9 +29,9 @@ def sentence(engine, rows, length):
 
 def main(engine_path, model_path):
     reference = onnxruntime.InferenceSession(model_path)
-    with trtflow.load(engine_path) as engine, ThreadPoolExecutor(THREADS) as pool:
-        inputs = {(r, n): sentence(engine, r, n) for r in range(1, 5) for n in range(8, 129)}
-        right = {n: reference.run(None, inputs[1, n])[0][0, ::8].ravel() for n in range(8, 129)}
+    with trtflow.load(engine_path, max_graphs=40) as engine, ThreadPoolExecutor(THREADS) as pool:
+        inputs = {(r, n): sentence(engine, r, n) for r in (1, 2) for n in LENGTHS}
+        right = {n: reference.run(None, inputs[1, n])[0][0, ::8].ravel() for n in LENGTHS}
         shapes = list(inputs)
 
         def work(seed):

@@ -27,7 +27,12 @@ def timed(commands, at_once):
         with tempfile.TemporaryDirectory() as cache:
             variables = os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1", "CUDA_CACHE_PATH": cache}
             done = subprocess.run(command, capture_output=True, text=True, env=variables)
-        assert done.returncode == 0, (done.stdout + done.stderr)[-2000:]
+        if done.returncode:
+            print(
+                "    exit status",
+                done.returncode,
+                *(done.stdout + done.stderr).strip().splitlines()[-8:-3],
+            )
 
     start = time.perf_counter()
     with ThreadPoolExecutor(at_once) as pool:

@@ -21,6 +21,7 @@ from polygraphy.backend.trt import (
 )
 
 import trtflow
+from trtflow.backends import gpu
 
 
 def compare(folder, name):
@@ -54,9 +55,10 @@ def compare(folder, name):
             inputs = sample(name, batch)
             for call in list(contenders.values()) * 12:
                 call(inputs)
-            ms = medians(
-                {key: lambda call=call, x=inputs: call(x) for key, call in contenders.items()}
-            )
+            with gpu.find(0).quiet().alone():
+                ms = medians(
+                    {key: lambda call=call, x=inputs: call(x) for key, call in contenders.items()}
+                )
             figures = (
                 f"{key} {value:.3f} ms ({value / ms['tuned']:.2f} x)" for key, value in ms.items()
             )

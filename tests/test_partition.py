@@ -79,7 +79,7 @@ def test_small_parts_and_dumps():
 
 
 def test_sizes_at_a_cut_that_depend_on_the_data():
-    result = run(selecting(), *ON, "build.tf32=false")
+    result = run(selecting(), *ON)
     assert result.status == RIGHT
     if result.partition:  # standard TensorRT has NonZero
         assert layout(result)[-1] == ("tensorrt", "to_list", "to_picked", "to_y")
@@ -91,7 +91,7 @@ def test_sizes_at_a_cut_that_depend_on_the_data():
                 noise(8, 300, 8) + 9,
             ):  # some, none, all
                 np.testing.assert_allclose(
-                    engine(x)["y"], answer({"x": x})["y"], rtol=1e-3, atol=1e-3
+                    engine(x)["y"], answer({"x": x})["y"], rtol=1e-2, atol=2e-2
                 )
 
 

@@ -108,7 +108,7 @@ def test_never_claims_a_precision_that_the_engine_lacks():
     if open_engine(result.folder).manifest.library.name == "rtx":
         assert where(result) == {"conv1": "fp16", "conv2": "fp16"}
     plain = run(*words, "convert.fp16=[Conv,MatMul]")
-    assert plain.engine.precision == "fp16" and "no node is in int8" in plain.warnings[0]
+    assert plain.engine.precision == "fp16" and "no node is in int8" in plain.warnings[-1]
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])

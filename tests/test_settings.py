@@ -68,6 +68,10 @@ def mine():
         ("profiles=[{extra_memory_target:1.5}]", "less than or equal to 1"),
         ("profiles=[{dim:{batch:1}}]", 'Did you mean "profiles.0.dims"'),
         ("m.onnx", "model=m.onnx"),
+        ("model=", "no value"),
+        ("register=name", "built-in"),
+        ("register=name@latest", "reserves"),
+        ("tune.seconds=5", "pipeline=tune"),
         ("+dims.a*b=1", "shapes.opt"),
         ("cache=off", "group of settings"),
         ("validate.metric=nowhere.f", "cannot import"),
@@ -108,6 +112,11 @@ def test_config_file_as_people_save_it(encoding):
         5,
     )
     assert (stages["validate"]["tolerance"], stages["build"]["tf32"]) == (0.001, False)
+
+
+def test_an_empty_section_means_the_defaults():
+    Path("c.yaml").write_text("validate:\n  # tolerance: 1\ncache:\ndims:\n")
+    assert job("config=c.yaml").stages == job().stages
 
 
 def test_experiment_and_interpolation(monkeypatch):

@@ -107,6 +107,7 @@ def test_absurd_sweeps_are_refused_at_once():
 
 def test_one_failure_costs_one_variant(server):
     there = [f"tracking.uri={server}", "tracking.log_engines=best", "register=swept@best"]
+    there += [graphs.dense(), "+dims.batch=2"]
     done = cli("seed=0,1,2,3,x", add("trouble"), *CPU, *there, "-m")
     assert done.returncode == 1 and "Traceback" not in done.stdout + done.stderr
     assert all(
@@ -160,6 +161,13 @@ def test_stop_and_resume(server, stop, work):
     assert client.get_run(parent).info.status == "FINISHED"
 
 
+def test_resume_refuses_a_model_that_has_changed():
+    results = sweep("pipeline=build", graphs.dense(), "+dims.batch=1,2")
+    graphs.dense(seed=1)
+    with pytest.raises(trtflow.TrtflowError, match="has changed"):
+        trtflow.sweep([f"resume={results.folder}"])
+
+
 def test_nothing_else_runs_while_one_is_timed():
     results = sweep("pipeline=inspect", "seed=range(6)", "jobs=3", add("busy"), add("timed"))
     spans = [
@@ -211,8 +219,12 @@ def test_gate():
 
     assert run(*changed(slowdown=1.01)).description.facts["gate"] == "passed"
     assert "slower at image:32x3x32x32" in refused(*changed(slowdown=9))
-    assert "not compared" in run(*changed("another GPU", 9)).warnings[0]
+    assert "not compared" in run(*changed("another GPU", 9)).warnings[-1]
     assert "not compared" in refused(*changed("another GPU", 9), "gate.require_timing=true")
+    other = run(*CPU, graphs.dense(), "+dims.batch=2")
+    assert "different models" in refused(
+        "pipeline=gate", f"run={other.folder}", f"baseline={base.folder}"
+    )
     coarse = run(*CPU, "precision=fp16")
     assert "less accurate" in refused(
         "pipeline=gate", f"run={coarse.folder}", f"baseline={base.folder}"

@@ -130,7 +130,7 @@ def test_server_down_costs_no_engine_and_one_command_uploads(server):
     )
     result = only_result()
     assert done.returncode == 0 and result.engine.path.exists() and result.mlflow is None
-    words = shlex.split(result.warnings[0].partition("python -m trtflow")[2].replace(down, server))
+    words = shlex.split(result.warnings[-1].partition("python -m trtflow")[2].replace(down, server))
     run_ids = set()
     for _ in range(2):
         run(*words)

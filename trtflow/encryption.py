@@ -26,7 +26,7 @@ class Key:
     def __post_init__(self) -> None:
         if len(self.secret) < _SHORTEST:
             raise TrtflowError(
-                f"a key needs {_SHORTEST} bytes at least. Make one:  openssl rand -hex 32"
+                f"the key, from a file or {KEY_VARIABLE}, needs {_SHORTEST} bytes at least. Make one:  openssl rand -hex 32"
             )
 
     def _derive(self, salt: bytes) -> tuple[bytes, bytes]:

@@ -106,6 +106,10 @@ def find_result(reference: str, settings: Settings, context: Context) -> Result 
 def require_result(reference: str, settings: Settings, context: Context) -> Result:
     if result := find_result(reference, settings, context):
         return result
+    if (Path(reference).expanduser() / SWEEP_FILE).exists():
+        raise TrtflowError(
+            f"{reference} is a sweep. Name one variant's folder, such as {reference}/0"
+        )
     raise TrtflowError(f'"{reference}" is neither a run\'s folder nor an MLflow run id or URI.')
 
 

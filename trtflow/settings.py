@@ -91,7 +91,9 @@ class Settings:
     )
     config: Annotated[str | None, "A YAML of these same keys; the command line beats it."] = None
     model: Annotated[
-        str | None, "An ONNX path, hf://OWNER/REPO[@REVISION]/FILE or an MLflow URI."
+        str | None,
+        Field(min_length=1),
+        "An ONNX path, hf://OWNER/REPO[@REVISION]/FILE or an MLflow URI; else a built-in one.",
     ] = None
     engine: Annotated[str | None, "An engine's path, run folder or MLflow URI."] = None
     run: Annotated[str | None, "A run's or a sweep's folder, or its MLflow id."] = None
@@ -104,7 +106,9 @@ class Settings:
         "Several profiles: a list of {dims, shapes, extra_memory_target}.",
     ] = ()
     data: Annotated[
-        str | None, "Real samples: a .npz, a .npy, a folder or module.function. Else random ones."
+        str | None,
+        Field(min_length=1),
+        "Real samples: a .npz, a .npy, a folder or module.function. Else random ones.",
     ] = None
     data_part: Annotated[
         Literal["all", "search", "holdout"],

@@ -25,6 +25,7 @@ def store_uri(asked: str | None, output_dir: Path = Path("outputs")) -> str:
     if not uri and "mlflow" in sys.modules and sys.modules["mlflow"].is_tracking_uri_set():
         uri = sys.modules["mlflow"].get_tracking_uri()
     uri = uri or f"sqlite:///{output_dir / STORE_FILE}"
+    uri = f"sqlite:///{uri}" if uri.endswith(".db") and "://" not in uri else uri
     if uri.startswith("sqlite:///"):
         return (
             f"sqlite:///{Path(uri.removeprefix('sqlite:///')).expanduser().absolute().as_posix()}"

@@ -43,7 +43,8 @@ def prepare(words: Iterable[str], *, multirun: bool = False) -> Arguments:
     for word in map(str, words):
         if word.startswith("-"):
             if word not in _FLAGS:
-                raise TrtflowError(unknown("flag", secrets.scrub(word), _FLAGS))
+                hint = "\n  Settings are written as KEY=VALUE, such as model=FILE"
+                raise TrtflowError(unknown("flag", secrets.scrub(word), _FLAGS) + hint)
             flags.add(_FLAGS[word])
         elif not (word == "job" and "cfg" in flags):  # Hydra's spelling is --cfg job
             rest.append(word)
@@ -68,6 +69,8 @@ def _override(word: str, multirun: bool) -> str:
         if parsed.is_sweep_override():
             return f"{key}={secrets.hide(text)}"
         return f"{key}={quote(secrets.hide(parsed.value(), name), interpolates=True)}"
+    if not text and _TEXT_KEYS.fullmatch(name):  # as an unset shell variable gives
+        raise TrtflowError(f"{name}= has no value. Give it one, or leave it out.")
     if text == "null":
         return f"{key}=null"
     if _SHAPE_KEYS.fullmatch(name):

@@ -19,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from trtflow import provider_options
 from trtflow.entry.arguments import parse
 from trtflow.entry.pipelines import Tree, merge, read_pipeline, read_yaml, shipped
+from trtflow.entry.pipelines import known as known_pipelines
 from trtflow.flow import secrets
 from trtflow.flow.errors import TrtflowError, unknown
 from trtflow.flow.typed import leaves, locate, settings_of
@@ -115,6 +116,13 @@ def _defaults() -> Tree:
 def _apply(tree: Tree, layer: Mapping[str, Any]) -> Tree:
     """Merge a layer, in which a stage's name stands for `stages.NAME`."""
     stages = layer.get("stages") or {}
+    # A section whose settings are all commented out means the defaults; only `stages` can drop one.
+    empty = [
+        key
+        for key, value in layer.items()
+        if value is None and _defaults().get(key, {}) is not None
+    ]
+    layer = {key: value for key, value in layer.items() if key not in empty}
     if not isinstance(stages, Mapping):
         raise TrtflowError("`stages` must map each stage's name to its `_target_` and settings.")
     tree = merge(tree, {key: value for key, value in layer.items() if key in _OWN})
@@ -136,6 +144,8 @@ def _unknown_key(key: str, tree: Tree) -> str:
             nested += [f"{name}.{setting}" for setting in settings_of(locate(config["_target_"]))]
     if homes := [name for name in nested if name.endswith(f".{key}")]:
         return f'unknown setting "{key}". Did you mean "{homes[0]}"?'
+    if key in known_pipelines(installed=False):
+        return f'"{key}" is a stage of another pipeline. Add:  pipeline={key}'
     return unknown("setting", key, known)
 
 

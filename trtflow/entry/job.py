@@ -172,6 +172,7 @@ def _failure(outcome: Outcome, folder: Path) -> Failure | None:
 def explain(error: BaseException) -> str:
     remedies = {
         errno.ENOSPC: "Free some space, or put output_dir and cache.dir on another disk.",
+        errno.ENOTDIR: "output_dir and cache.dir must be folders.",
         errno.EROFS: "Set output_dir and cache.dir to folders that can be written.",
         errno.EACCES: "Check its permissions; output_dir and cache.dir must be writable.",
     }

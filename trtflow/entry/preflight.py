@@ -1,5 +1,6 @@
 """Refusing, before any work, settings that are each valid but can't end well together."""
 
+import re
 from collections.abc import Sequence
 
 from trtflow.artifacts import Engine, Network, Validation
@@ -34,6 +35,10 @@ def preflight(settings: Settings, stages: Sequence[Stage]) -> None:
                 raise TrtflowError(
                     f"{settings.precision} has no default budget. Give one:  {stage.name}.tolerance=0.05"
                 )
+    if re.search(r"@(latest|v\d+)$", settings.register or "", re.IGNORECASE):
+        raise TrtflowError("register: MLflow reserves the aliases `latest` and v1, v2 and so on.")
+    if settings.register and builds and not settings.model:
+        raise TrtflowError("`register` needs a model; the built-in one is not registered.")
     if settings.register and Engine in given:
         if not settings.tracking.enabled or settings.tracking.log_engines == "none":
             raise TrtflowError("`register` needs the engine in MLflow, but tracking leaves it out.")

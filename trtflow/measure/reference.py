@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtflow.artifacts import Context, Model
+from trtflow.artifacts import Context, Model, spell_shapes
 from trtflow.graph.facts import facts_of, versions
 from trtflow.graph.session import CannotRun, Session
 from trtflow.measure.cases import Case
@@ -56,8 +56,12 @@ class Reference:
         except CannotRun as error:
             if self.refusal and case.generated:
                 return None
-            sample = case.rows[0] if case.rows else "an empty batch"
-            remedy = "Give samples with `data`; expected outputs in it serve as the reference."
+            sample = (
+                f"{case.rows[0] if case.rows else 'an empty batch'}, at {spell_shapes(case.shapes)}"
+            )
+            remedy = (
+                "Narrow the range, or give `data`; expected outputs in it serve as the reference."
+            )
             raise CannotRun(f"{error}\n  That was on {sample}. {remedy}") from None
 
     def alternatives(self, case: Case, got: Arrays, margin: float) -> Iterator[Arrays]:

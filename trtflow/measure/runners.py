@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from trtflow.runtime.base import LoadedEngine
 
 
+_REPEATS = 8
+
+
 def open_engine(engine: Engine, settings: Settings) -> "LoadedEngine":
     return load(
         engine.path,
@@ -65,7 +68,12 @@ def on_engine(engine: Engine, settings: Settings, context: Context) -> Iterator[
                 # A shape that recurs runs other kernels, in a CUDA graph: users get both.
                 corners.remove(key)
                 loaded.warm(inputs, profile=case.profile)
-                yield loaded(inputs, profile=case.profile)
+                yield (first := loaded(inputs, profile=case.profile))
+                # A race between kernels shows only in some runs, as in RTX 1.6's fp32 ResNet-50.
+                for _ in range(_REPEATS):
+                    again = loaded(inputs, profile=case.profile)
+                    if any(again[name].tobytes() != first[name].tobytes() for name in first):
+                        yield again
 
         yield run
 

@@ -63,7 +63,7 @@ class LoadedEngine(ABC):
 
     def map(self, batches: Iterable[Any], *, profile: int | None = None) -> Iterator[Outputs]:
         """The outputs of each batch, in order."""
-        return (self(batch, profile=profile) for batch in batches)
+        return (self(batch, profile=profile) for batch in self._several(batches))
 
     def warm(self, inputs: Any, *, profile: int | None = None, callers: int = 1) -> None:
         """Make calls at these shapes as fast as they get, now rather than once they recur.
@@ -115,6 +115,12 @@ class LoadedEngine(ABC):
             arrays.append(array)
             shapes.append(_values(tensor, array) if is_shape_tensor else array.shape)
         return arrays, tuple(shapes), on_gpu
+
+    @staticmethod
+    def _several(batches: Iterable[Any]) -> Iterable[Any]:
+        if isinstance(batches, Mapping):
+            raise InputError("map takes an iterable of batches. For one batch, call the engine.")
+        return batches
 
     def _wrong_names(self, inputs: Mapping[str, Any]) -> InputError:
         names = [each.name for each in self.inputs]

@@ -18,7 +18,7 @@ def reader_of(path: Path, plan: bytes, manifest: Manifest | None) -> Library:
         )
     built = manifest.library if manifest else header.library
     if built is None:
-        remedy = "To build one from ONNX:  python -m trtflow model=FILE"
+        remedy = "If it is ONNX, load it by its path beside its manifest, or build it:  model=FILE"
         if plan.startswith(b"PK"):
             remedy = "A bundle needs its manifest beside it."
         raise TrtflowError(f"{path} is not a TensorRT plan.\n  {remedy}")

@@ -15,6 +15,9 @@ from trtflow.flow.errors import Accident, TrtflowError
 exclusive = threading.RLock()
 
 
+_locked: dict[int, np.ndarray] = {}  # NumPy must never reuse memory that CUDA still has locked
+
+
 class CudaError(Accident):
     pass
 
@@ -175,8 +178,9 @@ class Pinned(Memory):
         self.array = whole[start : start + size]
         address = int(self.array.ctypes.data)
         check(cu.cuMemHostRegister(address, size, cu.CU_MEMHOSTREGISTER_PORTABLE))
+        _locked[address] = whole
         return address
 
     def _free(self) -> None:
         cu.cuMemHostUnregister(self.address)
-        del self.array
+        del self.array, _locked[self.address]

@@ -125,7 +125,7 @@ class TensorRTEngine(LoadedEngine):
 
         try:
             try:
-                for batch in batches:
+                for batch in self._several(batches):
                     arrays, shapes, on_gpu = self._checked(batch)
                     if on_gpu:  # nothing to overlap: such a call does not wait
                         yield from land(0)

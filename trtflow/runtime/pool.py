@@ -21,6 +21,7 @@ Key = tuple[Shapes, int | None, Addresses | None]
 _MISSES_TO_EARN = 8
 _MOST_OF_A_KIND = 8  # slots for one shape, and idle general slots of one profile
 _MOST_ADDRESS_SETS = 4
+_MOST_BINDS = 400  # an RTX 1.6 context keeps some 35 KB of host memory for each change of shape
 _MOST_REMEMBERED, _HALF_LIFE = 4096, 20_000
 
 
@@ -99,7 +100,7 @@ class Pool:
     def give(self, slot: Slot) -> None:
         with self._lock:
             idle = slot.home.idle if slot.dedicated else self._general[slot.profile]
-            if self._engine and len(idle) < _MOST_OF_A_KIND:
+            if self._engine and len(idle) < _MOST_OF_A_KIND and slot.binds < _MOST_BINDS:
                 idle.append(slot)
                 return
         slot.close()

@@ -72,6 +72,7 @@ class Slot:
         self.shapes: Shapes | None = None
         self.addresses: Addresses | None = None
         self.home: Any = None
+        self.binds = 0
 
     @property
     def device_bytes(self) -> int:
@@ -83,6 +84,7 @@ class Slot:
             self._bind(shapes)
 
     def _bind(self, shapes: Shapes) -> None:
+        self.binds += 1
         self.shapes, context = None, self.context
         for tensor, shape in zip(self._inputs, shapes, strict=True):
             if tensor.is_shape_tensor:

@@ -70,6 +70,10 @@ def build(
     target = backend.target(options)
     if dla_core is not None and network.precision not in ("fp16", "int8"):
         raise TrtflowError("DLA computes in fp16 or int8. Ask for one:  precision=fp16")
+    if tf32 is False and backend.library.name == "rtx":
+        context.warn(
+            "build.tf32=false is set, but on an H100 TensorRT-RTX 1.6 rounds to TF32 regardless."
+        )
     may_cut = settings.partition.enabled and settings.backend == "tensorrt"
 
     def make(folder: Path) -> Plan:

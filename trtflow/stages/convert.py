@@ -43,6 +43,9 @@ def convert(
     ] = None,
 ) -> Network:
     """Rewrite the graph in the asked precision; nodes that it would ruin stay in a higher one."""
+    unused = ["fp32"] * bool(fp32) + ["fp16"] * bool(fp16) if settings.precision == "fp32" else []
+    for name in unused + ["table"] * bool(table and settings.precision not in QUANTIZED):
+        context.warn(f"convert.{name} has no effect with precision={settings.precision}.")
     if settings.precision == "fp32":
         raise Skipped("precision is fp32")
     if network.precision != "fp32":

@@ -29,6 +29,14 @@ def gate(
         raise TrtflowError(f"the baseline is {old.status}, so it sets no standard.")
     if new.status != "verified" or not new.validation:
         raise TrtflowError(f"the run is {new.status}." + (f"\n  {new.error}" if new.error else ""))
+    ends = [
+        r.model and [[t.name for t in each] for each in (r.model.inputs, r.model.outputs)]
+        for r in (new, old)
+    ]
+    if ends[0] != ends[1]:
+        raise TrtflowError(
+            f"these are different models: their inputs and outputs are {ends[0]} and {ends[1]}."
+        )
     facts = {"error": f"{new.validation.error:.3g}, from {old.validation.error:.3g}"}
     problems = []
     if new.validation.error > old.validation.error * (1 + error_growth) + 1e-6:

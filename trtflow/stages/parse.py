@@ -15,6 +15,8 @@ def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
         raise TrtflowError("this pipeline starts from a model. For an engine:  pipeline=verify")
     if settings.require_gpu:
         gpu.require(settings.device, "require_gpu=true")
+    if not settings.model:
+        context.warn("no `model` was given, so this is the built-in one.")
     backend = backends.choose(settings)
     model = lookup.find_model(settings.model or lookup.DEMO, settings, context)
 

@@ -3,6 +3,9 @@ from typing import Annotated
 
 from trtflow import lookup, provenance
 from trtflow.artifacts import Context, Engine, Model, Settings
+from trtflow.backends import gpu
+from trtflow.encryption import cipher_for
+from trtflow.flow.errors import TrtflowError
 from trtflow.manifest import copy_engine
 
 
@@ -24,5 +27,10 @@ def recall(
         )
     if manifest.check and not settings.seed:
         settings = replace(settings, seed=manifest.check.seed)
+    # What this machine lacks is no fault of the engine's, so it must not leave a failed copy.
+    if manifest.sealed and not cipher_for(settings.encryption):
+        raise TrtflowError(f"{given.path} is encrypted. Give its key:  encryption.key_file=FILE")
+    if manifest.backend == "tensorrt":
+        gpu.require(settings.device, "verifying a TensorRT engine")
     copy = copy_engine(Engine(given.path, replace(manifest, status="unverified")), context.folder)
     return copy, model, settings

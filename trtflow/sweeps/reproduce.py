@@ -108,6 +108,7 @@ def reproduce(
         Engine(engine.path, replace(engine.manifest, model=Origin(model.uri, model.sha256))),
         context.folder,
     )
+    context.cache_hits.append(False)  # only the look-ups were cached
     identical = engine.sha256 == record.engine.sha256
     context.log_metric("identical", identical)
     facts["engine"] = "the same, byte for byte" if identical else "not the same bytes"

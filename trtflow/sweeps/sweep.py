@@ -7,11 +7,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from trtflow.artifacts import Settings
+from trtflow import lookup
+from trtflow.artifacts import Context, Settings
 from trtflow.entry.api import run_job
 from trtflow.entry.arguments import as_typed, parse, prepare
 from trtflow.entry.compose import compose
 from trtflow.entry.job import Job, new_folder, settings_from
+from trtflow.entry.workspace import workspace
 from trtflow.flow.errors import TrtflowError
 from trtflow.report import files as report_files
 from trtflow.report.live import SweepView
@@ -29,6 +31,7 @@ def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
     words = prepare(overrides, multirun=True).overrides
     if resumed := resume_folder(words):
         folder, record = resumed, SweepRecord.read(resumed)
+        _check_unchanged(folder, record)
         if record.is_search:
             return _resume_search(folder, record, quiet)
         settings = _settings(record)
@@ -77,6 +80,30 @@ def _compose(words: tuple[str, ...]) -> tuple[SweepRecord, Settings]:
         launching.launcher_config(words), valid[0], [v.config for v in variants]
     )
     return SweepRecord(words, Path.cwd(), variants), valid[0]
+
+
+def _check_unchanged(folder: Path, record: SweepRecord) -> None:
+    """Variants of two different models, or sets of samples, must not end in one ranking."""
+    from trtflow.measure.data import data_of
+
+    results = [result for result in lookup.results_in(folder).values() if result.model]
+    distinct = {(r.config["model"], r.config["data"], r.data is None): r for r in results}
+    for result in distinct.values():
+        settings = settings_from(result.config)
+        with (
+            contextlib.chdir(record.directory),
+            workspace(settings, folder, encrypts=result.encrypted) as cache,
+        ):
+            context = Context(folder, cache)
+            now = (
+                lookup.find_model(settings.model or lookup.DEMO, settings, context),
+                data_of(settings, context),
+            )
+        for then, found in zip((result.model, result.data), now, strict=True):
+            if then and found and then.sha256 != found.sha256:
+                raise TrtflowError(
+                    f"{then.uri} has changed since this sweep began. Start a new one."
+                )
 
 
 def _resume_search(folder: Path, record: SweepRecord, quiet: bool) -> Results:

@@ -113,7 +113,9 @@ def not_recorded(to: Destination, folder: Path, error: Exception) -> str:
 
 
 def run_name(config: Mapping[str, Any]) -> str:
-    subject = Path(str(config.get("model") or config.get("engine") or "demo")).stem
+    subject = Path(
+        str(config.get("model") or config.get("engine") or config.get("run") or "demo")
+    ).stem
     pipeline = Path(config.get("pipeline", "default")).stem
     return (
         f"{subject} {config.get('precision')}" if pipeline == "default" else f"{pipeline} {subject}"

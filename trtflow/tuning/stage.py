@@ -73,10 +73,11 @@ def tune(
     variations = [
         v for v in backends.choose(settings).variations() if all(build[key] is None for key in v)
     ]
+    standard = backends.choose(settings).library.name == "standard"
     trials = Trials(
         config_of, objective, settings, invocation.overrides, context, time.time() + seconds
     )
-    search = Search(trials, repair, variations, may_drop_tf32=on_gpu and build["tf32"] is None)
+    search = Search(trials, repair, variations, may_drop_tf32=standard and build["tf32"] is None)
     try:
         one_shapes = on_gpu and bool(space.one_shape_profiles(profiles, targets))
         search.run(

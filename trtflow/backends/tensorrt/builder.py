@@ -72,7 +72,8 @@ def build(
         if refusals := _blamed(path, reason):
             return refusals
         raise TrtflowError(
-            f"{api.library} could not build the engine: {reason}\n  To run what it lacks on ONNX Runtime:  partition.enabled=true"
+            f"{api.library} could not build the engine: {reason}\n"
+            "  To run what it lacks on ONNX Runtime:  partition.enabled=true"
         )
     target.write_bytes(plan)
     if options.timing_cache:
