@@ -9,6 +9,7 @@ from trtflow.flow.errors import TrtflowError
 
 def main() -> None:
     words = sys.argv[1:]
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
     try:
         _dispatch(words)

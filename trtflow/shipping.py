@@ -44,7 +44,7 @@ def _archive() -> bytes:
 
 def requirements(manifest: Manifest) -> list[str]:
     """The library is pinned, because only the version that built a plan can read it."""
-    common = ["filelock", "ml-dtypes>=0.5", "numpy>=2", "pydantic>=2.10,<3"]
+    common = ["filelock", "ml-dtypes>=0.5", "numpy>=1.26", "pydantic>=2.10,<3"]
     name, version = manifest.library.name, manifest.library.version
     common += ["cryptography>=43"] * bool(manifest.sealed) + ["onnxruntime"] * bool(
         manifest.partition

@@ -59,7 +59,8 @@ class Job:
         configs = dict(tree["stages"])
         for stage in stages:  # with the defaults filled in, and the user's secrets still hidden
             typed = secrets.hide(to_jsonable_python(stage.settings, fallback=repr))
-            configs[stage.name] = {"_target_": None} | typed | configs[stage.name]
+            numbers = {key: value for key, value in typed.items() if isinstance(value, int | float)}
+            configs[stage.name] = {"_target_": None} | typed | configs[stage.name] | numbers
         config = to_json(settings) | {"stages": configs}
         return cls(config, tuple(map(as_typed, overrides)), settings, tuple(stages))
 

@@ -40,8 +40,8 @@ def _parse(content: bytes) -> Tree:
     tree = OmegaConf.to_container(
         OmegaConf.load(io.BytesIO(content.replace(b"\t", b" ") if is_json else content))
     )
-    if not isinstance(tree, dict):
-        raise ValueError("it must be a mapping of settings, such as `precision: fp16`")
+    if not (tree and isinstance(tree, dict)):
+        raise ValueError("it is empty, or not a mapping of settings, such as `precision: fp16`")
     return _nested(tree)
 
 

@@ -30,7 +30,7 @@ class Tally:
         self, got: np.ndarray, reference: np.ndarray, axis: int | None, labels: Sequence[str]
     ) -> None:
         if got.shape != reference.shape:
-            self._fail(f"its shape is {list(got.shape)}, not {list(reference.shape)}", labels[0])
+            self._fail(f"the shape {list(got.shape)}, not {list(reference.shape)}", labels[0])
         elif axis is None or len(labels) != got.shape[axis]:
             self._add_sample(got, reference, labels[0])
         else:

@@ -1,14 +1,20 @@
+import math
 from dataclasses import replace
 from pathlib import Path
 
 from trtflow import lookup
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Tensor, spell_shapes
 from trtflow.flow.errors import TrtflowError
+from trtflow.flow.runner import Invocation
 from trtflow.graph.facts import versions
 from trtflow.graph.profiles import Bounds, resolve
 
+_COPIES = 8  # of a call's arrays, that generating, running and comparing hold at once
 
-def profile(model: Model, network: Network, settings: Settings, context: Context) -> Profiles:
+
+def profile(
+    model: Model, network: Network, settings: Settings, invocation: Invocation, context: Context
+) -> Profiles:
     """Turn `dims`, `shapes` and `profiles` into ranges, and check them and the data."""
     if model.uri == lookup.DEMO and not (settings.dims or settings.profiles or settings.shapes.opt):
         settings = replace(settings, dims={"batch": [1, 8, 32]})
@@ -16,10 +22,27 @@ def profile(model: Model, network: Network, settings: Settings, context: Context
         profiles = resolve(settings, network.inputs)
     else:
         profiles = _with_data(model, network, settings, context)
+    if invocation.config["stages"].get("validate"):
+        _check_memory(network, profiles)
     context.cached(
         (network.path, profiles, versions()), lambda _: _check_graph(network.path, profiles)
     )
     return profiles
+
+
+def _check_memory(network: Network, profiles: Profiles) -> None:
+    """Only where the graph will be run: an engine that is just built may have any range."""
+    import psutil
+
+    memory = psutil.virtual_memory().total
+    for corner in profiles.corners(("max",)):
+        data = [tensor for tensor in network.inputs if not tensor.is_shape_tensor]
+        size = sum(4 * math.prod(corner.shapes[tensor.name]) for tensor in data)
+        if size > memory / _COPIES:
+            raise TrtflowError(
+                f"the inputs at {spell_shapes(corner.shapes)} take {size / 1e9:,.0f} GB, over an eighth"
+                " of this machine's memory.\n  Lower the max, or only build:  pipeline=build"
+            )
 
 
 def _with_data(model: Model, network: Network, settings: Settings, context: Context) -> Profiles:

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 from trtflow.artifacts import Context, Engine, Model, Network, Settings, Skipped, Validation
 from trtflow.backends import gpu
 from trtflow.flow.errors import Rejected, TrtflowError, listed
-from trtflow.graph.facts import content_hash, versions
+from trtflow.graph.facts import content_hash, facts_of, versions
 from trtflow.measure.budget import TOLERANCES, Budget, metric_function
 
 MetricName = Annotated[str, AfterValidator(lambda name: metric_function(name) and name)]
@@ -43,6 +43,8 @@ def validate(
         )
     if tolerance is None:
         tolerance = recorded.tolerance if recorded else TOLERANCES.get(manifest.precision)
+    if tolerance is None and not manifest.conversion:
+        tolerance = TOLERANCES["fp16"]  # it arrived quantized, so its reference is quantized too
     if tolerance is None and metric_min is None and metric_max is None:
         raise TrtflowError(
             f"{manifest.precision} has no default budget. Give one:  validate.tolerance=0.05"
@@ -74,7 +76,9 @@ def validate(
         runner: AbstractContextManager[Runner]
         if graph is None:
             runner = runners.on_engine(engine, settings, context)
-        elif graph == model.path and manifest.precision == "fp32":  # one run serves both sides
+        elif graph == model.path and not manifest.precision.endswith(
+            "16"
+        ):  # one run serves both sides
             runner = nullcontext(lambda case: [reference.run(case.inputs)])
         else:
             runner = nullcontext(runners.on_cpu(graph, context))
@@ -101,6 +105,12 @@ def validate(
             seed=settings.seed,
         )
         if breaches := budget.breaches(validation):
+            if drawn := [
+                op for op in facts_of(model.path, context).operators if op.startswith("Random")
+            ]:
+                breaches.append(
+                    f"It draws random numbers ({listed(drawn)}). Give `data` that turns that noise off."
+                )
             evidence = replace(validation, passed=False, samples=data.origin if data else None)
             raise Rejected(
                 "the engine does not match the model:\n  " + "\n  ".join(breaches), evidence
