@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -211,3 +212,26 @@ def test_command_line():
         and "+dims.batch=8" in failed.stderr
         and "Traceback" not in failed.stderr
     )
+
+
+def test_a_dimension_named_like_a_secret_and_a_secret_that_was_not_saved(mine):
+    assert job("+dims.num_token=[1,2,3]").settings.dims == {"num_token": [1, 2, 3]}
+    assert "Give it again" in refused(GATE, "gate.limit_mb='***123456'")
+
+
+def test_a_forked_child_shares_no_worker_and_does_not_hold_up_the_exit():
+    script = """
+import multiprocessing, os, time, trtflow
+def build(seed):
+    return trtflow.run(["pipeline=build", f"+dims.batch={seed}"], quiet=True).mlflow.run_id
+build(1)
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    assert len(set(pool.map(build, [2, 3]))) == 2
+if not os.fork():
+    os.close(1)
+    time.sleep(5)
+    os._exit(0)
+print(time.time())
+"""
+    ended = float(subprocess.check_output([sys.executable, "-c", script], timeout=100))
+    assert time.time() - ended < 4

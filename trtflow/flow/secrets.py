@@ -30,7 +30,12 @@ def hide(value: Any, key: str = "") -> Any:
         return [hide(item, key) for item in value]
     if not isinstance(value, str):
         return value
-    if _SECRET_KEY.search(key) and value and not value.startswith("${"):
+    if (
+        _SECRET_KEY.search(key)
+        and not key.startswith("dims.")
+        and value
+        and not value.startswith("${")
+    ):
         return _placeholder(value)
     return _IN_URI.sub(_hide_match, value)
 
@@ -60,6 +65,11 @@ def reveal(value: Any) -> Any:
     if isinstance(value, str):
         return _PLACEHOLDER.sub(lambda match: vault.get(match[0], match[0]), value)
     return value
+
+
+def is_lost(revealed: Any) -> bool:
+    """Whether it still holds a placeholder, which an earlier process made."""
+    return bool(_PLACEHOLDER.search(repr(revealed)))
 
 
 def reveal_uri(uri: str) -> str:

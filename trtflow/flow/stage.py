@@ -60,6 +60,10 @@ def typed_settings(
     name: str, function: Callable[..., Any], config: Mapping[str, Any]
 ) -> dict[str, Any]:
     given = {key: secrets.reveal(value) for key, value in config.items() if key not in RESERVED}
+    for key in (key for key, value in given.items() if secrets.is_lost(value)):
+        raise TrtflowError(
+            f"stages.{name}.{key} held a secret, which was not saved. Give it again."
+        )
     return check(function, given, f"stages.{name}.")
 
 

@@ -117,8 +117,9 @@ class Worker:
 
     def close(self) -> None:
         assert self._process.stdin
-        with suppress(OSError):
-            self._process.stdin.close()
+        # Said outright, since a forked child may still hold the pipe open.
+        with suppress(OSError, ValueError), self._process.stdin as requests:
+            pickle.dump(None, requests)
         self._process.wait()
         self._output.close()
 
@@ -142,6 +143,12 @@ class Worker:
         with suppress(psutil.Error):
             return int(psutil.Process(self._process.pid).memory_info().rss)
         return 0
+
+
+def forget_after_fork(forget: Callable[[], None]) -> None:
+    """A forked child must not talk to its parent's workers."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=forget)
 
 
 def report(text: str) -> None:
@@ -174,8 +181,8 @@ def serve() -> None:
 
 def _watch_parent(requests: "queue.SimpleQueue[Any]") -> None:
     try:
-        while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+        while request := pickle.load(sys.stdin.buffer):
+            requests.put(request)
     finally:
         try:
             for action in on_orphaned:

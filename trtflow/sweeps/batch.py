@@ -40,6 +40,7 @@ class Batch:
 
     def run(self, variants: Sequence[Variant], deadline: float | None = None) -> None:
         """Run those that have no result yet, or one that an accident cut short."""
+        launching.check_cluster(self._launcher, self._settings, [each.config for each in variants])
         missing = {}
         for variant in variants:
             if variant.problem:

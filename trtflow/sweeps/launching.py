@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
@@ -14,8 +13,9 @@ from omegaconf import DictConfig, open_dict
 
 from trtflow.artifacts import Settings
 from trtflow.backends import gpu
-from trtflow.entry.compose import hydra_config, is_hydras, loader, untouched_hydra
+from trtflow.entry.compose import hydra_config, loader, untouched_hydra
 from trtflow.entry.job import explain
+from trtflow.entry.pipelines import Tree
 from trtflow.flow import secrets
 from trtflow.flow.errors import TrtflowError
 from trtflow.lookup import store_of
@@ -29,9 +29,7 @@ _LOCAL_DISKS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay
 def launcher_config(overrides: Sequence[str]) -> DictConfig:
     try:
         return copy.deepcopy(
-            hydra_config(
-                tuple(o for o in overrides if o.lstrip("+~").startswith("hydra") and is_hydras(o))
-            )
+            hydra_config(tuple(o for o in overrides if o.lstrip("+~").startswith("hydra")))
         )
     except TrtflowError as error:
         raise TrtflowError(
@@ -39,11 +37,11 @@ def launcher_config(overrides: Sequence[str]) -> DictConfig:
         ) from None
 
 
-def check_cluster(config: DictConfig, settings: Settings, variants: object) -> None:
+def check_cluster(config: DictConfig, settings: Settings, configs: Sequence[Tree]) -> None:
     launcher = config.hydra.launcher
     if "ParallelLauncher" in launcher._target_:
         return
-    if secrets.reveal(given := _without_tracking(variants)) != given:
+    if secrets.reveal(given := _without_tracking(configs)) != given:
         raise TrtflowError(
             "this launcher would write a secret of the config to disk or send it to other nodes.\n"
             "  Have the stage read it from the nodes' environment instead."
@@ -68,7 +66,7 @@ def check_cluster(config: DictConfig, settings: Settings, variants: object) -> N
         )
 
 
-def _without_tracking(configs: Any) -> list[Any]:
+def _without_tracking(configs: Sequence[Tree]) -> list[Tree]:
     """Only the process that started the sweep talks to MLflow."""
     return [{key: value for key, value in each.items() if key != "tracking"} for each in configs]
 

@@ -18,7 +18,7 @@ from trtflow import sources
 from trtflow.artifacts import Settings
 from trtflow.flow.errors import TrtflowError
 from trtflow.flow.hooks import Hook
-from trtflow.flow.worker import Crashed, Worker
+from trtflow.flow.worker import Crashed, Worker, forget_after_fork
 from trtflow.result import Failure, Result, Tracked
 
 RUN_FILE = ".mlflow-run"
@@ -96,6 +96,7 @@ class Tracker:
 
 
 atexit.register(Tracker.close)
+forget_after_fork(lambda: setattr(Tracker, "_worker", None))
 
 
 def not_recorded(to: Destination, folder: Path, error: Exception) -> str:

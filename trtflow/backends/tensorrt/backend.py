@@ -13,7 +13,7 @@ from trtflow.backends.tensorrt import library
 from trtflow.flow import files
 from trtflow.flow.digest import digest
 from trtflow.flow.errors import TrtflowError
-from trtflow.flow.worker import Crashed, Worker
+from trtflow.flow.worker import Crashed, Worker, forget_after_fork
 from trtflow.graph.facts import facts_of
 
 
@@ -100,6 +100,7 @@ class TensorRT:
 spare: list[Worker] = []
 """Starting a worker takes longer than building a small model, so a small one is kept."""
 _MOST_SPARE_BYTES = 7e8
+forget_after_fork(spare.clear)
 
 
 @contextmanager
