@@ -56,6 +56,15 @@ def test_a_refused_node_runs_between_two_engines(precision):
             assert error(engine(on_gpu)["y"].cpu().numpy(), answer({"x": x})["y"]) < 0.01
 
 
+def test_a_bundle_with_several_profiles_sweeps_and_is_logged(server):
+    profiles = "profiles=[{dims:{batch:[1,4,8]}},{dims:{batch:1}}]"
+    words = [graphs.with_determinant(), ON[0], profiles, f"tracking.uri={server}"]
+    results = trtflow.sweep([*words, "precision=fp32,fp16", *QUICK], quiet=True)
+    assert [result.status for result in results] == [RIGHT] * 2
+    stored = run("pipeline=inspect", f"engine={results[1].mlflow.model_uri}", words[-1])
+    assert stored.description.facts["part 1"].startswith("on onnxruntime")
+
+
 def test_a_model_that_builds_whole_stays_a_plain_engine():
     assert run(graphs.dense(), *ON).engine.path.name == "model.engine"
 

@@ -215,3 +215,23 @@ print(model.predict({{"x": numpy.ones((2, 32), "float32")}})["y"].shape, model.m
     )
     version = open_engine(result.folder).manifest.library.version
     assert f"=={version}" in next(Path().rglob("requirements.txt")).read_text()
+
+
+def test_the_default_run_contacts_nothing():
+    """In any of its processes, with the variables that would keep MLflow quiet in a test unset."""
+    Path("sitecustomize.py").write_text(f"""
+import sys
+def note(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto"):
+        open({str(Path("contacts").absolute())!r}, "a").write(repr(arguments))
+        raise OSError("offline")
+sys.addaudithook(note)
+""")
+    variables = {
+        k: v
+        for k, v in os.environ.items()
+        if not ("TELEMETRY" in k or k in ("CI", "PYTEST_CURRENT_TEST"))
+    }
+    variables["PYTHONPATH"] = os.pathsep.join([str(Path.cwd()), *sys.path])
+    assert cli(*QUICK, env=variables).returncode == 0 and only_result().mlflow
+    assert not Path("contacts").exists()

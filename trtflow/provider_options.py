@@ -33,7 +33,6 @@ OPTIONS: dict[str, tuple[type, str]] = {
     "trt_profile_opt_shapes": (str, "shapes.opt"),
     "trt_profile_max_shapes": (str, "shapes.max"),
 }
-AT_LOAD = ("device", "stream", "encryption.library")
 # A switch, the option that it turns on, and that option's value if it is left out.
 _SWITCHES = {
     "has_user_compute_stream": ("user_compute_stream", None),

@@ -76,15 +76,13 @@ class Repair:
         """The shortest run of the worst nodes that leaves `margin` times the error allowed."""
         validation, order = self._trial.result.validation, list(self.blamed)
         assert validation is not None
-        # As a share of the present error, since the engine's is not the CPU's. A metric that was
-        # missed says nothing of how far the error must fall, so there the margin alone does.
-        share = min(validation.tolerance / max(validation.error, 1e-30), 0.8) * margin
-        allowed = max(
-            self._whole * share,
-            min(validation.tolerance, self._whole)
-            * margin
-            * (validation.error > validation.tolerance),
-        )
+        # A missed metric says nothing of how far the error must fall, so the margin alone does.
+        allowed = self._whole * 0.8
+        if validation.error > validation.tolerance:
+            # The engine's error is not the CPU's: take whichever reading asks for fewer nodes.
+            scaled = self._whole * min(validation.tolerance / validation.error, 0.8)
+            allowed = max(scaled, min(validation.tolerance, self._whole))
+        allowed *= margin
         low, high = 1, len(order)
         while low < high:
             middle = (low + high) // 2
