@@ -75,6 +75,13 @@ def cli(*words, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
 
 
+def soon(condition):
+    deadline = time.monotonic() + 20
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

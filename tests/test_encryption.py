@@ -10,7 +10,7 @@ import pytest
 
 import graphs
 import trtflow
-from conftest import HAS_GPU, QUICK, refused, run
+from conftest import HAS_GPU, QUICK, refused, run, soon
 from graphs import answer, error, noise
 
 KEY = "0f3c9a7be1d24c58a6b0977e5d41c2aa"
@@ -96,8 +96,7 @@ def wait(plan: Plan) -> None:
         plain = Path(Path("where").read_text())
         assert plain.exists()
         process.kill()
-    time.sleep(1)
-    assert not plain.exists()
+    assert soon(lambda: not plain.exists())
 
 
 def test_right_key_wrong_key_and_changed_bytes():

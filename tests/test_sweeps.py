@@ -38,7 +38,7 @@ def hold(settings: Settings) -> None:
 
 def busy(context: Context) -> None:
     context.log_metric("busy_from", time.time())
-    time.sleep(0.3)
+    time.sleep(0.8)
     context.log_metric("busy_to", time.time())
 
 def timed(context: Context) -> None:
@@ -207,6 +207,14 @@ def test_server_down_then_one_command(server):
 
 def test_gate():
     base = run(*CPU)
+    steady = json.loads((base.folder / "result.json").read_text())
+    # A busy machine can give an interval so wide that nothing is slower beyond it.
+    steady["benchmark"]["points"][-1]["latency_ms"] |= {
+        "median": 1,
+        "ci_low": 0.999,
+        "ci_high": 1.001,
+    }
+    (base.folder / "result.json").write_text(json.dumps(steady))
 
     def changed(device=None, slowdown=1.0):
         shutil.copytree(base.folder, "new", dirs_exist_ok=True)

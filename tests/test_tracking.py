@@ -15,7 +15,7 @@ from mlflow import MlflowClient
 
 import graphs
 import trtflow
-from conftest import HAS_GPU, QUICK, cli, free_port, refused, run, serving
+from conftest import HAS_GPU, QUICK, cli, free_port, refused, run, serving, soon
 from graphs import answer, error, noise
 from trtflow.manifest import open_engine
 from trtflow.result import Result
@@ -152,8 +152,8 @@ def test_a_killed_run_is_not_left_running(server):
             assert process.poll() is None
             time.sleep(0.05)
         process.kill()
-    time.sleep(1.5)
-    assert MlflowClient(server).get_run(markers[0].read_text()).info.status == "KILLED"
+    client = MlflowClient(server)
+    assert soon(lambda: client.get_run(markers[0].read_text()).info.status == "KILLED")
 
 
 def test_registry_takes_only_verified_engines_and_serves_them(server, work):
