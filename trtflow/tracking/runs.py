@@ -57,7 +57,8 @@ def begin(to: Destination, folder: Path, name: str, parent: str | None) -> str:
 
 def end(to: Destination, run_id: str, status: str) -> None:
     store.client(to.store).set_terminated(run_id, status)
-    _open.pop(run_id, None)
+    with _opening:  # a run that `_close_open_runs` marks KILLED must not be saved as recorded
+        _open.pop(run_id, None)
 
 
 def log_fields(
