@@ -101,6 +101,11 @@ def quote(text: str, *, interpolates: bool = False) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
+def literal(text: str) -> str:
+    """Undo `quote`'s escaping of `${`, for a value that is used before OmegaConf reads it."""
+    return text.replace("\\${", "${")
+
+
 @functools.lru_cache(maxsize=4096)
 def parse(override: str) -> Any:
     from hydra.core.override_parser.overrides_parser import OverridesParser

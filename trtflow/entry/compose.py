@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trtflow import provider_options
-from trtflow.entry.arguments import parse
+from trtflow.entry.arguments import literal, parse
 from trtflow.entry.pipelines import Tree, merge, read_pipeline, read_yaml, shipped
 from trtflow.entry.pipelines import known as known_pipelines
 from trtflow.flow import secrets
@@ -64,9 +64,9 @@ def compose(overrides: Sequence[str]) -> Tree:
         composed: Any = OmegaConf.to_container(hydra_config(groups))
         layers.append({key: value for key, value in composed.items() if key != "hydra"})
     if file := typed.get("config"):
-        layers.append(read_yaml(Path(_literal(file)).expanduser()))
+        layers.append(read_yaml(Path(literal(file)).expanduser()))
     named = [layer["pipeline"] for layer in (*layers, typed) if layer.get("pipeline")]
-    layers[:0] = read_pipeline(_literal(str(named[-1])) if named else "default")
+    layers[:0] = read_pipeline(literal(str(named[-1])) if named else "default")
 
     tree: Tree = {"stages": {}}
     for layer in layers:
@@ -81,7 +81,7 @@ def _with_provider_options(tree: Tree) -> Tree:
     file, typed = tree.get("ort_file"), tree.get("ort") or {}
     if not isinstance(typed, Mapping):
         raise TrtflowError("`ort` holds options, as in +ort.NAME=VALUE. For a file:  ort_file=FILE")
-    options = (read_yaml(Path(_literal(file)).expanduser()) if file else {}) | dict(typed)
+    options = (read_yaml(Path(literal(file)).expanduser()) if file else {}) | dict(typed)
 
     def current(key: str) -> Any:
         node: Any = tree
@@ -101,10 +101,6 @@ def _with_provider_options(tree: Tree) -> Tree:
             value = {step: value}
         result = merge(result, value)
     return result
-
-
-def _literal(text: str) -> str:
-    return text.replace("\\${", "${")
 
 
 @functools.cache

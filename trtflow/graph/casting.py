@@ -13,8 +13,8 @@ FLOAT = ir.DataType.FLOAT
 _TYPE_NAMES = {ir.DataType.FLOAT16: "tensor(float16)", ir.DataType.BFLOAT16: "tensor(bfloat16)"}
 
 
-def lower(model: ir.Model, dtype: ir.DataType, keep: Collection[ir.Node]) -> set[ir.Node]:
-    """Move every node but `keep` to `dtype`, if its operator allows. Returns the nodes moved."""
+def lower(model: ir.Model, dtype: ir.DataType, keep: Collection[ir.Node]) -> None:
+    """Move every node but `keep` to `dtype`, if its operator allows."""
     rewrite = _Rewrite(model.opset_imports.get("", 1), dtype, keep)
     graph = model.graph
     declared = floats(graph.outputs)
@@ -27,7 +27,6 @@ def lower(model: ir.Model, dtype: ir.DataType, keep: Collection[ir.Node]) -> set
                 if output is value:
                     graph.outputs[index] = outside
     passes.RemoveUnusedNodesPass()(model)
-    return rewrite.lowered
 
 
 @functools.cache
@@ -53,7 +52,6 @@ def _lowerable_inputs(op: str, opset: int, type_name: str) -> tuple[bool, ...] |
 class _Rewrite:
     def __init__(self, opset: int, dtype: ir.DataType, keep: Collection[ir.Node]) -> None:
         self.opset, self.low, self.keep = opset, dtype, keep
-        self.lowered: set[ir.Node] = set()
         self.changed: set[ir.Value] = set()  # were fp32
         self.twins: dict[ir.Value, ir.Value] = {}  # the same value in the other precision
 
@@ -112,7 +110,6 @@ class _Rewrite:
             self._mark(node)
 
     def _mark(self, node: ir.Node) -> None:
-        self.lowered.add(node)
         for value in floats(node.outputs):
             value.type = ir.TensorType(self.low)
             self.changed.add(value)

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from trtflow import lookup
 from trtflow.artifacts import Context, Settings
 from trtflow.entry.api import run_job
-from trtflow.entry.arguments import as_typed, parse, prepare
+from trtflow.entry.arguments import as_typed, literal, parse, prepare
 from trtflow.entry.compose import compose
 from trtflow.entry.job import Job, new_folder, settings_from
 from trtflow.entry.workspace import workspace
@@ -55,7 +55,7 @@ def resume_folder(overrides: Iterable[str]) -> Path | None:
         return None
     if len(words) > 1:
         raise TrtflowError("resume=FOLDER takes no other setting: it goes on as the sweep began.")
-    return Path(asked[0].replace("\\${", "${")).expanduser().absolute()
+    return Path(literal(asked[0])).expanduser().absolute()
 
 
 def exclusively(folder: Path) -> contextlib.AbstractContextManager[object]:
@@ -137,11 +137,7 @@ def _run(folder: Path, record: SweepRecord, settings: Settings, quiet: bool) -> 
             batch.run(record.variants)
     except KeyboardInterrupt:
         interrupted = True
-
-    def read() -> dict[str, Result]:
-        return {v.name: result for v in record.variants if (result := v.result(folder))}
-
-    rows = rank(read(), settings.objective)
+    rows = rank(lookup.results_in(folder), settings.objective)
     command = shlex.join(["python", "-m", "trtflow", "-m", *map(as_typed, record.overrides)])
     report_files.write(folder, rows, name, [command])
     best = next((row.result.folder for row in rows if row.best), None)
@@ -167,7 +163,7 @@ def _run(folder: Path, record: SweepRecord, settings: Settings, quiet: bool) -> 
             notes.append("nothing was registered: no variant is both verified and timed.")
     if interrupted:
         notes.append(f"stopped. To go on:  python -m trtflow {shlex.quote(f'resume={folder}')}")
-    found = read()
+    found = lookup.results_in(folder)
     view.conclude(rank(found, settings.objective), folder, tracked, notes)
     if interrupted:
         raise KeyboardInterrupt
