@@ -23,25 +23,13 @@ from cuda.bindings import driver as cu
 from models import export
 from polygraphy.backend.trt import TrtRunner, engine_from_bytes
 from polygraphy.logger import G_LOGGER
+from timing import medians
 
 import trtflow
 
 G_LOGGER.module_severity = G_LOGGER.ERROR
 ort.set_default_logger_severity(4)
 ort.register_execution_provider_library(provider.get_ep_name(), provider.get_library_path())
-
-
-def medians(calls, rounds=4, seconds=0.08):
-    """Milliseconds. The contenders take turns, so that a drift hits all of them."""
-    times = {name: [] for name in calls}
-    for round_ in range(rounds + 1):
-        for name, call in calls.items():
-            end = time.perf_counter() + seconds
-            while (start := time.perf_counter()) < end:
-                call()
-                if round_:
-                    times[name].append(time.perf_counter() - start)
-    return {name: float(np.median(each)) * 1e3 for name, each in times.items()}
 
 
 def sample(name, batch):

@@ -15,6 +15,8 @@ from soak import sentence
 
 import trtflow
 
+SECONDS = 7  # at most, for a pass of 2,000 calls
+
 
 def main(engine_path, graph):
     with (
@@ -32,14 +34,14 @@ def main(engine_path, graph):
         for name, call in contenders.items():
             passes = []
             for _ in range(2):
-                start = time.perf_counter()
-                for inputs in traffic:
-                    call(inputs)
-                passes.append((time.perf_counter() - start) / len(traffic) * 1e3)
-            print(
-                f"{name}: mean {passes[0]:.3f} ms in the first 2,000 calls, {passes[1]:.3f} in the next",
-                flush=True,
-            )
+                start, count = time.perf_counter(), 0
+                while count < len(traffic) and time.perf_counter() < start + SECONDS:
+                    call(traffic[count])
+                    count += 1
+                passes.append(
+                    f"{(time.perf_counter() - start) / count * 1e3:.3f} ms in {count} calls"
+                )
+            print(f"{name}: mean {passes[0]}, then {passes[1]}", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,90 +3,67 @@
     python benchmarks/sweeps.py FOLDER [--serial]
 
 Polygraphy's fp16 variants get a model that is converted beforehand, outside its time. It checks
-one shape of each engine; trtflow checks min, opt and max.
+one shape of each engine; trtflow checks min, opt and max. The floor is what no tool can leave out:
+twelve processes that only load the finished plans and run each once, at opt.
+
+The driver keeps compiled kernels outside the output folder. Each contender has such a cache of its
+own, and runs first with it empty, and then with it filled.
 """
 
 import itertools
-import os
-import subprocess
 import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from timing import POLYGRAPHY, TRTFLOW, commands
+
 import trtflow
-from trtflow.result import Result
 
 RANGES = [(1, 1, 1), (8, 8, 8), (32, 32, 32), (1, 1, 32), (1, 8, 32), (1, 32, 32)]
-
-
-def timed(commands, at_once):
-    def run(command):
-        # The driver's cache of compiled kernels would favour whoever comes second.
-        with tempfile.TemporaryDirectory() as cache:
-            variables = os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1", "CUDA_CACHE_PATH": cache}
-            done = subprocess.run(command, capture_output=True, text=True, env=variables)
-        if done.returncode:
-            print(
-                "    exit status",
-                done.returncode,
-                *(done.stdout + done.stderr).strip().splitlines()[-8:-3],
-            )
-
-    start = time.perf_counter()
-    with ThreadPoolExecutor(at_once) as pool:
-        list(pool.map(run, commands))
-    return time.perf_counter() - start
+LOAD_AND_RUN = """
+import sys, tensorrt_rtx as trt
+from cuda.bindings import driver as cu
+engine = trt.Runtime(trt.Logger()).deserialize_cuda_engine(open(sys.argv[1], "rb").read())
+context = engine.create_execution_context()
+context.set_input_shape("x", engine.get_tensor_profile_shape("x", 0)[1])
+assert context.execute_v2([int(cu.cuMemAlloc(2**25)[1]) for _ in "xy"])
+"""
 
 
 def polygraphy(model, bounds):
-    command = [
-        sys.executable,
-        "-c",
-        "from polygraphy.tools._main import main; exit(main())",
-        "run",
-        str(model),
-    ]
-    command += ["--trt", "--onnxrt", "--strongly-typed", "--atol", "10", "--rtol", "1"]
-    for flag, batch in zip(
-        ("trt-min", "trt-opt", "trt-max", "input"), (*bounds, bounds[1]), strict=True
-    ):
+    command = [*POLYGRAPHY, "run", model, "--trt", "--onnxrt", "--strongly-typed"]
+    flags = ("trt-min", "trt-opt", "trt-max", "input")
+    for flag, batch in zip(flags, (*bounds, bounds[1]), strict=True):
         command += [f"--{flag}-shapes", f"x:[{batch},3,224,224]"]
-    return command
+    return [*command, "--atol", "10", "--rtol", "1"]
 
 
 def main(folder):
-    model = folder / "resnet50.onnx"
+    model, work = folder / "resnet50.onnx", Path(tempfile.mkdtemp(dir=folder))
     if not model.exists():
         from models import export
 
         export("resnet50", folder)
-    output = Path(tempfile.mkdtemp(dir=folder))
-    half = [
-        f"model={model}",
-        "precision=fp16",
-        "+dims.batch=1",
-        "pipeline=build",
-        "backend=onnxruntime",
-    ]
-    half = trtflow.run([*half, f"output_dir={folder}/half", "tracking.enabled=false"], quiet=True)
-    peers = [polygraphy(*each) for each in itertools.product((model, half.engine.path), RANGES)]
+    words = [f"model={model}", "precision=fp16", "+dims.batch=1", "backend=onnxruntime"]
+    words += ["pipeline=build", f"output_dir={work}/half", "tracking.enabled=false"]
+    half = trtflow.run(words, quiet=True).engine.path
+    peers = [polygraphy(*each) for each in itertools.product((model, half), RANGES)]
     batches = ",".join(f"[{low},{opt},{high}]" for low, opt, high in RANGES)
-    ours = [sys.executable, "-m", "trtflow", "-m", f"model={model}", "precision=fp32,fp16"]
-    ours += [f"+dims.batch={batches}", "~stages.benchmark", f"output_dir={output}"]
-    for title in ("trtflow, from an empty folder", "trtflow, again"):
-        print(f"{title}: {timed([ours], 1):.1f} s", flush=True)
-        for number in (0, 4, 10):
-            result = Result.read(max(output.glob(f"2*/*/{number}")))
-            print(
-                "   ",
-                result.status,
-                *(f"{stage.name} {stage.seconds:.2f}" for stage in result.stages),
-            )
-    print(f"Polygraphy, twelve at once: {timed(peers, 12):.1f} s", flush=True)
+    ours = [*TRTFLOW, "-m", f"model={model}", "precision=fp32,fp16", f"+dims.batch={batches}"]
+
+    def timed(who, what, every, at_once=12):
+        commands(f"{who}, {what}", every, at_once, CUDA_CACHE_PATH=str(work / who))
+
+    for state in ("empty", "filled"):
+        sweep = [*ours, "~stages.benchmark", f"output_dir={work / state}"]
+        timed("trtflow", f"driver's cache {state}", [sweep])
+        timed("Polygraphy", f"at once, driver's cache {state}", peers)
+        plans = (work / state).glob("2*/*/*/model.engine")
+        floor = [[sys.executable, "-c", LOAD_AND_RUN, plan] for plan in plans]
+        timed("the floor", f"{len(floor)} plans, driver's cache {state}", floor)
+    timed("trtflow", "again", [sweep])
     if "--serial" in sys.argv:
-        print(f"Polygraphy, one after another: {timed(peers, 1):.1f} s")
+        timed("Polygraphy", "one after another, driver's cache filled", peers, 1)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from calls import TrtRunner, medians, sample
+from calls import TrtRunner, sample
 from models import export
 from polygraphy.backend.trt import (
     CreateConfig,
@@ -19,6 +19,7 @@ from polygraphy.backend.trt import (
     engine_from_network,
     network_from_onnx_path,
 )
+from timing import medians
 
 import trtflow
 from trtflow.backends import gpu

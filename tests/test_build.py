@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import threading
-import time
 from pathlib import Path
 
 import onnx
@@ -12,8 +11,10 @@ import psutil
 import pytest
 
 import graphs
+import trtflow
 from conftest import QUICK, RIGHT, refused, run, statuses
 from trtflow.backends.tensorrt import backend
+from trtflow.flow.hooks import Hook
 from trtflow.manifest import open_engine
 
 
@@ -100,22 +101,19 @@ def test_builder_settings_reach_the_manifest_or_are_refused_by_name():
     ("harm", "message"), [(signal.SIGABRT, "crashed"), (signal.SIGSTOP, "did not finish")]
 )
 def test_a_builder_that_aborts_or_hangs_is_a_failed_stage(harm, message):
-    run("pipeline=inspect")  # so that the next worker is the builder
-    while backend.spare:
-        backend.spare.pop().stop()
-    known = set(psutil.Process().children())
+    class Strike(Hook):
+        def stage_started(self, name):
+            if name == "build":  # the idle worker takes the call, and then the signal
+                process = psutil.Process(backend.spare[0]._process.pid)
+                process.suspend()
+                process.send_signal(harm)
+                if harm != signal.SIGSTOP:
+                    threading.Timer(1, process.resume).start()
 
-    def strike():
-        while not (
-            new := [
-                c for c in set(psutil.Process().children()) - known if "worker" in str(c.cmdline())
-            ]
-        ):
-            time.sleep(0.005)
-        new[0].send_signal(harm)
-
-    threading.Thread(target=strike, daemon=True).start()
-    error = refused("build.timeout=3")
+    with pytest.raises(trtflow.RunFailed) as caught:
+        trtflow.run(["build.timeout=3", "tracking.enabled=false"], quiet=True, hooks=[Strike()])
+    error = str(caught.value)
+    assert not (caught.value.result.folder / "model.engine").exists()
     assert error.startswith("build:") and message in error and "builder.log" in error
     assert statuses(run())["build"] == "done"
 

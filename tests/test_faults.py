@@ -1,19 +1,23 @@
 """After each fault: nothing half-written is read as whole, and the next run works."""
 
+import os
 import random
 import shutil
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
 
 import graphs
-from conftest import RIGHT, cli, free_port, mlflow_server, run
+import trtflow
+from conftest import RIGHT, cli, free_port, mlflow_server, run, statuses
 from trtflow.manifest import open_engine
 from trtflow.result import Result
+from trtflow.runtime import cuda
 
 MOUNTS = (
     shutil.which("unshare")
@@ -135,3 +139,23 @@ def test_the_server_dies_in_the_middle_of_a_run(work, monkeypatch):
 def test_shapes_that_cannot_fit_in_memory_are_refused_before_the_build():
     done = cli(graphs.dense(), f"+dims.batch=[1,8,{2**40}]", "tracking.enabled=false")
     assert done.stderr.startswith("profile:") and "memory" in done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="takes all of the GPU's memory")
+@pytest.mark.parametrize("megabytes_left", [16, 100])  # for the weights; for the buffers
+def test_the_gpu_is_out_of_memory(megabytes_left):
+    model = graphs.write(
+        "(float[8192,3000] x) => (float[8192,3000] y) { y = MatMul(x, w) }",
+        w=graphs.noise(3000, 3000),
+    )
+    with cuda.device(0), closing(cuda.Memory()) as taken:
+        taken.reserve(cuda.cu.cuMemGetInfo()[1] - megabytes_left * 2**20)
+        with pytest.raises(trtflow.RunFailed, match=r"out of memory\. Free") as caught:
+            run(model)
+        if megabytes_left < 100:  # too little even for a new process to open the GPU
+            done = cli(model, "tracking.enabled=false")
+            assert "out of memory. Free" in done.stderr and "Traceback" not in done.stderr
+    assert caught.value.result.error.transient
+    again = run(model)
+    assert again.status == "verified" and statuses(again)["build"] == "cached"

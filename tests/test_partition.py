@@ -161,3 +161,21 @@ def test_parts_cover_the_graph_in_a_valid_order(steps, least):
         before = [runs[value.producer()] for value in node.inputs]
         runs[node] = (max(count + (ok and not was_ok) for count, was_ok in before), ok)
     assert least > 1 or sum(part.on_tensorrt for part in parts) <= max(runs.values())[0] + 1
+
+
+@pytest.mark.gpu
+def test_a_bundle_tunes():
+    result = run("pipeline=tune", graphs.with_determinant(), *ON, *QUICK)
+    assert (result.status, result.engine.path.name) == ("verified", "model.bundle")
+    assert result.metrics["tune.trials"] >= 3
+    with trtflow.load(result.folder) as engine:
+        for x in (noise(rows, 32) for rows in (1, 3, 8)):
+            assert error(engine(x)["y"], answer({"x": x})["y"]) < 0.01
+
+
+def test_other_samples_give_the_cuts_other_ranges():
+    model, engines = selecting(), set()
+    for shift in (0, 9):
+        np.savez("d.npz", x=noise(8, 300, 8) + shift)
+        engines.add(run(model, *ON, "data=d.npz", "pipeline=build").engine.sha256)
+    assert len(engines) == 2 or "RTX" not in run(model, *ON, "pipeline=build").engine.library

@@ -364,6 +364,8 @@ class Validation:
     gpu: str | None = None
     samples: Origin | None = None
     seed: int = 0
+    held_back: int = 0
+    """Kernels that trtflow's runtime kept from starting early, as other loaders don't."""
 
     def verifies(self, engine: Engine) -> bool:
         """Whether this very engine ran, and matched at every corner."""

@@ -8,10 +8,9 @@ from trtflow import backends
 from trtflow.artifacts import Context, Conversion, Model, Network, Profiles, Settings
 from trtflow.flow.errors import TrtflowError
 from trtflow.graph.facts import Seen, content_hash, versions
-from trtflow.graph.request import QUANTIZED, WEIGHTED, Request
+from trtflow.graph.request import QUANTIZED, WEIGHTED, Request, Scale
 from trtflow.measure.calibration import Calibration
 from trtflow.measure.cases import cases_for
-from trtflow.measure.synthetic import Scale
 
 _MOST_RETREATS = 6
 
@@ -35,10 +34,13 @@ class Lowering:
             context,
         )
         self.calibrates = calibrates
-        if settings.data_part == "holdout":  # those are for judging the engine, not for making it
-            settings = replace(settings, data_part="search")
         cases = cases_for(
-            model, network.inputs, profiles, settings, context, calibrating=calibrates
+            model,
+            network.inputs,
+            profiles,
+            settings.for_building(),
+            context,
+            calibrating=calibrates,
         )
         if calibrates and cases.count() < 2:
             raise TrtflowError(

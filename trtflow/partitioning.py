@@ -27,7 +27,7 @@ def build_in_parts(
         raise TrtflowError(
             f"ONNX Runtime's CPU provider can't take part in {network.precision}: {refusal}"
         )
-    cases = cases_for(model, network.inputs, profiles, settings, context)
+    cases = cases_for(model, network.inputs, profiles, settings.for_building(), context)
 
     def samples(corner: Corner) -> Iterator[Arrays]:
         """Several at each corner, which shows the sizes that depend on the data."""

@@ -1,6 +1,6 @@
 """The settings that are not one stage's own. Each is declared here once, with its help."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -155,6 +155,10 @@ class Settings:
         secret = {name: value and str(value) for name, value in vars(self.encryption).items()}
         shared = {"device": self.device, "require_gpu": self.require_gpu, "encryption": secret}
         return shared | {"tracking": {"enabled": False}}
+
+    def for_building(self) -> "Settings":
+        """The held-out samples are for judging an engine, never for making it."""
+        return replace(self, data_part="search") if self.data_part == "holdout" else self
 
     @property
     def kernel_cache(self) -> Path | Literal[False]:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import threading
 import zipfile
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from trtflow.artifacts import Manifest
 from trtflow.backends.tensorrt.library import requirement
 
 LOADER = "trtflow_loader"
-_NOT_NEEDED = {"entry", "stages", "report", "measure", "sweeps"}
+_NOT_NEEDED = {"entry", "stages", "report", "measure", "sweeps", "tuning"}
+_archiving = threading.Lock()
 _LOADER_CODE = '''\
 """Makes trtflow's runtime importable from the archive beside this file, if none is installed."""
 
@@ -26,7 +28,9 @@ from trtflow.tracking.flavor import _load_pyfunc
 def copy_runtime(folder: Path) -> None:
     """Two files, not fifty: each is a request to a tracking server."""
     folder.mkdir(exist_ok=True)
-    (folder / "trtflow.zip").write_bytes(_archive())
+    with _archiving:  # a sweep's uploads start together
+        archive = _archive()
+    (folder / "trtflow.zip").write_bytes(archive)
     (folder / f"{LOADER}.py").write_text(_LOADER_CODE)
 
 

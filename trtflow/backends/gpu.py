@@ -10,6 +10,8 @@ from pathlib import Path
 from trtflow.flow.errors import TrtflowError
 from trtflow.flow.quiet import Quiet
 
+OUT_OF_MEMORY = "the GPU is out of memory. Free some of it, or use smaller shapes or fewer `jobs`."
+
 
 @dataclass(frozen=True)
 class Gpu:

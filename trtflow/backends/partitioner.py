@@ -76,10 +76,10 @@ class Partitioner:
         return {}
 
     def _first_to_fail(self, part: Cut) -> ir.Node:
-        """For an error that names no node."""
+        """For an error that names no node. Short prefixes go first, as they build fastest."""
         builds, fails = 0, len(part.own)
         while fails - builds > 1:
-            middle = (builds + fails) // 2
+            middle = min((builds + fails) // 2, 2 * builds + 16)
             try:
                 self._build(partition.prefix(self._model.graph, part, middle))
                 builds = middle

@@ -28,6 +28,7 @@ from trtflow.entry.arguments import as_typed
 from trtflow.entry.environment import environment
 from trtflow.entry.pipelines import Tree, to_yaml
 from trtflow.entry.preflight import preflight
+from trtflow.entry.preload import preload
 from trtflow.entry.workspace import workspace
 from trtflow.flow import files, secrets
 from trtflow.flow.errors import Accident, TrtflowError, describe
@@ -91,7 +92,7 @@ def execute(job: Job, folder: Path, hooks: Sequence[Hook], quiet: Quiet | None =
     with workspace(settings, folder, encrypts=encrypts) as cache:
         for hook in hooks:
             hook.run_started(folder, job.config)
-        context = Context(folder, cache, hooks, quiet)
+        context = Context(folder, cache, hooks, quiet, lambda: preload(settings, job.stages))
         with quiet.working() if quiet else nullcontext():
             outcome = run_stages(
                 job.stages, context, [settings, Invocation(job.config, job.overrides)]

@@ -54,6 +54,9 @@ class Cache:
         """An empty folder that lasts until the run ends."""
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
+    def has(self, key: str) -> bool:
+        return self.enabled and (self.folder / "entries" / key).exists()
+
     def get_or_make(self, key: str, make: Callable[[Path], T]) -> tuple[T, bool]:
         """The value under `key`, and whether it was there. Of racing callers, one makes it.
 

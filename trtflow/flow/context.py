@@ -22,6 +22,7 @@ class Context:
     cache: Cache
     hooks: Sequence[Hook] = ()
     quiet: Quiet | None = None
+    on_first_miss: Callable[[], None] = lambda: None
     warnings: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     cache_hits: list[bool] = field(default_factory=list)
@@ -29,7 +30,10 @@ class Context:
 
     def cached(self, key: object, make: Callable[[Path], T]) -> T:
         """`make(folder)`, or what it gave before. `key` holds everything that it depends on."""
-        value, hit = self.cache.get_or_make(digest((getattr(make, "__func__", make), key)), make)
+        name = digest((getattr(make, "__func__", make), key))
+        if not self.cache.has(name):
+            self.once("first miss", self.on_first_miss)
+        value, hit = self.cache.get_or_make(name, make)
         self.cache_hits.append(hit)
         return value
 

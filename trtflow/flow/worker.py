@@ -43,6 +43,8 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
+            # As NumPy is imported, each of its threads would spin for a while, in every worker.
+            env={"OPENBLAS_THREAD_TIMEOUT": "4"} | os.environ,
             start_new_session=True,  # Ctrl-C is for the parent, which decides what stops
         )
         self._messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
@@ -143,6 +145,11 @@ class Worker:
         with suppress(psutil.Error):
             return int(psutil.Process(self._process.pid).memory_info().rss)
         return 0
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def forget_after_fork(forget: Callable[[], None]) -> None:

@@ -9,6 +9,9 @@ from trtflow.flow import files
 from trtflow.flow.digest import digest, installed
 from trtflow.flow.errors import TrtflowError
 
+CHOOSERS = ("ArgMax", "ArgMin", "TopK")
+"""Operators that a near tie can make choose otherwise."""
+
 
 @dataclass(frozen=True)
 class Domain:

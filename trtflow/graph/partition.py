@@ -93,10 +93,9 @@ def _part(
     inputs = dict.fromkeys(
         v for v in taken if not v.is_initializer() and v.producer() not in members
     )
-    wanted = {value for node in graph if node not in members for value in reads(node)} | {
-        *graph.outputs
-    }
-    outputs = tuple(value for node in own for value in node.outputs if value in wanted)
+    inside = {inner for node in nodes for inner in inner_nodes(node)}
+    made = (value for node in own for value in node.outputs)
+    outputs = tuple(v for v in made if v.is_graph_output() or not inside.issuperset(v.consumers()))
     return Cut(on_tensorrt, tuple(own), nodes, tuple(inputs), outputs)
 
 

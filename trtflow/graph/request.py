@@ -1,7 +1,10 @@
 """What a conversion is asked for. Plain values, for cache keys."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
+Scale = Literal["normal", "small", "unit", "pixels"]
+"""Of random inputs."""
 QUANTIZED = ("int8", "fp8")
 WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 """The operators that are quantized, where one operand is a weight."""

@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from trtflow.graph import io
+from trtflow.graph.facts import CHOOSERS
 from trtflow.graph.session import Session
 
 Arrays = dict[str, np.ndarray]
-CHOOSERS = ("ArgMax", "ArgMin", "TopK")
 _MOST_RANKS = 16
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from trtflow.artifacts import Shape
+from trtflow.graph.request import Scale
 from trtflow.measure import synthetic
 from trtflow.measure.cases import Cases
 from trtflow.measure.data import Arrays
@@ -14,7 +15,7 @@ _ROWS = 2
 class Calibration:
     """The user's samples, or random ones at each profile's largest shapes."""
 
-    def __init__(self, cases: Cases, scales: Sequence[synthetic.Scale]) -> None:
+    def __init__(self, cases: Cases, scales: Sequence[Scale]) -> None:
         self._cases, self._scales = cases, tuple(scales)
         self.kind: Literal["real", "random"] = "real" if cases.data else "random"
 

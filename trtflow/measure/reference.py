@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtflow.artifacts import Context, Model, spell_shapes
-from trtflow.graph.facts import facts_of, versions
+from trtflow.graph.facts import CHOOSERS, facts_of, versions
 from trtflow.graph.session import CannotRun, Session
 from trtflow.measure.cases import Case
 from trtflow.measure.data import Arrays
@@ -19,7 +19,7 @@ class Reference:
     def __init__(self, model: Model, context: Context) -> None:
         self._model, self._context = model, context
         self._facts = facts_of(model.path, context)
-        self.has_choices = bool({"ArgMax", "ArgMin", "TopK"} & self._facts.operators.keys())
+        self.has_choices = bool(self._facts.operators.keys() & CHOOSERS)
 
     @functools.cached_property
     def _session(self) -> Session | str:

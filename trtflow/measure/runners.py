@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from trtflow.artifacts import Context, Engine, Settings
+from trtflow.flow.errors import TrtflowError
 from trtflow.graph.facts import facts_of
 from trtflow.measure.cases import Case
 from trtflow.measure.data import Arrays, as_input
@@ -40,42 +41,55 @@ def feed(loaded: "LoadedEngine", case: Case) -> Arrays:
     return {t.name: as_input(t, case.inputs[t.name], "a sample") for t in loaded.inputs}
 
 
-@contextmanager
-def on_engine(engine: Engine, settings: Settings, context: Context) -> Iterator[Runner]:
-    corners = {
-        (corner.profile, frozenset(corner.shapes.items())) for corner in engine.profiles.corners()
+class OnEngine:
+    """A runner. It loads the engine at its first case, while the references are being computed."""
+
+    def __init__(self, engine: Engine, settings: Settings, context: Context) -> None:
+        self._engine, self._settings, self._context = engine, settings, context
+        self._unseen = {(c.profile, frozenset(c.shapes.items())) for c in engine.profiles.corners()}
+        self.loaded: LoadedEngine | None = None
+
+    def __call__(self, case: Case) -> Iterator[Arrays]:
+        loaded = self.loaded = self.loaded or open_engine(self._engine, self._settings)
+        inputs, key = feed(loaded, case), (case.profile, frozenset(case.shapes.items()))
+        yield loaded(inputs, profile=case.profile)
+        if self._engine.manifest.backend == "onnxruntime":
+            if self._engine.manifest.precision == "fp16":
+                yield from self._rounded(case)
+        elif key in self._unseen:
+            self._unseen.remove(key)
+            yield from _recurring(loaded, inputs, case.profile)
+
+    @functools.cached_property
+    def _rounded(self) -> Runner:
+        graph = self._engine.path
+        if self._engine.manifest.sealed and self.loaded:
+            graph = self._context.cache.new_folder() / "model.onnx"
+            graph.write_bytes(self.loaded.serialize())
+        return on_cpu(graph, self._context)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.loaded:
+            self.loaded.close()
+
+
+def _recurring(loaded: "LoadedEngine", inputs: Arrays, profile: int) -> Iterator[Arrays]:
+    """A shape that recurs runs other kernels, in a CUDA graph: users get both."""
+    loaded.warm(inputs, profile=profile)
+    yield (first := loaded(inputs, profile=profile))
+    # A race between kernels shows only in some runs, and only if the buffers held other values.
+    other = inputs | {
+        t.name: np.zeros_like(inputs[t.name]) for t in loaded.inputs if not t.is_shape_tensor
     }
-    is_graph = engine.manifest.backend == "onnxruntime"
-    with ExitStack() as stack:
-        opened = functools.cache(lambda: stack.enter_context(open_engine(engine, settings)))
-
-        @functools.cache
-        def rounded() -> Runner:
-            graph = engine.path
-            if engine.manifest.sealed:
-                graph = context.cache.new_folder() / "model.onnx"
-                graph.write_bytes(opened().serialize())
-            return on_cpu(graph, context)
-
-        def run(case: Case) -> Iterator[Arrays]:
-            loaded = opened()
-            inputs = feed(loaded, case)
-            yield loaded(inputs, profile=case.profile)
-            if is_graph and engine.manifest.precision == "fp16":
-                yield from rounded()(case)
-            key = (case.profile, frozenset(case.shapes.items()))
-            if key in corners and not is_graph:
-                # A shape that recurs runs other kernels, in a CUDA graph: users get both.
-                corners.remove(key)
-                loaded.warm(inputs, profile=case.profile)
-                yield (first := loaded(inputs, profile=case.profile))
-                # A race between kernels shows only in some runs, as in RTX 1.6's fp32 ResNet-50.
-                for _ in range(_REPEATS):
-                    again = loaded(inputs, profile=case.profile)
-                    if any(again[name].tobytes() != first[name].tobytes() for name in first):
-                        yield again
-
-        yield run
+    for _ in range(_REPEATS):
+        with suppress(TrtflowError):  # zeros need not be valid
+            loaded(other, profile=profile)
+        again = loaded(inputs, profile=profile)
+        if any(again[name].tobytes() != first[name].tobytes() for name in first):
+            yield again
 
 
 def on_cpu(graph: Path, context: Context) -> Runner:

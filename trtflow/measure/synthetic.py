@@ -1,15 +1,14 @@
 """Seeded random inputs that are valid for the graph."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_e4m3fn)
 import numpy as np
 
 from trtflow.artifacts import Shape, Tensor
 from trtflow.graph.facts import Domain
+from trtflow.graph.request import Scale
 
-Scale = Literal["normal", "small", "unit", "pixels"]
 Arrays = dict[str, np.ndarray]
 VALIDATION, RANGES, HOLDOUT = 0, 1, 2  # separate streams: no engine is judged on what shaped it
 

@@ -76,6 +76,11 @@ class LoadedEngine(ABC):
         """Each layer's median time, where the library tells it."""
         return []
 
+    @property
+    def held_back(self) -> int:
+        """How many kernels are kept from starting early, because they would race."""
+        return 0
+
     def close(self) -> None:
         self.closed = True
 

@@ -3,13 +3,13 @@
 import functools
 import mmap
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
-from trtflow.flow.errors import Accident, TrtflowError
+from trtflow.backends.gpu import OUT_OF_MEMORY
+from trtflow.flow.errors import Accident
 
 # Freeing waits for the whole device, which would break a capture in another thread.
 exclusive = threading.RLock()
@@ -26,7 +26,7 @@ def check(result: tuple[Any, ...]) -> Any:
     if result[0]:
         name = cu.CUresult(result[0]).name
         if name == "CUDA_ERROR_OUT_OF_MEMORY":
-            raise CudaError("the GPU is out of memory. Use smaller shapes, or free some of it.")
+            raise CudaError(OUT_OF_MEMORY)
         raise CudaError(f"CUDA failed with {name}.")
     return result[-1]
 
@@ -62,56 +62,33 @@ class Stream:
     def __init__(self, handle: int | None = None) -> None:
         self._owned = handle is None
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
-        self._stream = check(cu.cuStreamCreate(flags)) if handle is None else cu.CUstream(handle)
-        self.handle = int(self._stream)
+        self.native = check(cu.cuStreamCreate(flags)) if handle is None else cu.CUstream(handle)
+        self.handle = int(self.native)
 
     def upload(self, target: int, source: int, size: int) -> None:
-        check(cu.cuMemcpyHtoDAsync(target, source, size, self._stream))
+        check(cu.cuMemcpyHtoDAsync(target, source, size, self.native))
 
     def download(self, target: int, source: int, size: int) -> None:
-        check(cu.cuMemcpyDtoHAsync(target, source, size, self._stream))
+        check(cu.cuMemcpyDtoHAsync(target, source, size, self.native))
 
     def copy(self, target: int, source: int, size: int) -> None:
-        check(cu.cuMemcpyDtoDAsync(target, source, size, self._stream))
+        check(cu.cuMemcpyDtoDAsync(target, source, size, self.native))
 
     def zero(self, target: int, size: int) -> None:
-        check(cu.cuMemsetD8Async(target, 0, size, self._stream))
+        check(cu.cuMemsetD8Async(target, 0, size, self.native))
 
     def record(self, event: "Event") -> None:
-        check(cu.cuEventRecord(event.handle, self._stream))
+        check(cu.cuEventRecord(event.handle, self.native))
 
     def wait(self, event: "Event") -> None:
-        check(cu.cuStreamWaitEvent(self._stream, event.handle, 0))
-
-    def launch(self, graph: "Graph") -> None:
-        check(cu.cuGraphLaunch(graph.handle, self._stream))
+        check(cu.cuStreamWaitEvent(self.native, event.handle, 0))
 
     def synchronize(self) -> None:
-        check(cu.cuStreamSynchronize(self._stream))
-
-    def capture(self, work: Callable[[], None]) -> "Graph | None":
-        """What `work` enqueues here, as a graph; None if it can't be captured."""
-        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        with exclusive:
-            check(cu.cuStreamBeginCapture(self._stream, mode))
-            complete = False
-            try:
-                work()
-                complete = True
-            except TrtflowError:
-                pass
-            finally:
-                failed, template = cu.cuStreamEndCapture(self._stream)
-        if failed:
-            return None
-        try:
-            return Graph(check(cu.cuGraphInstantiate(template, 0))) if complete else None
-        finally:
-            cu.cuGraphDestroy(template)
+        check(cu.cuStreamSynchronize(self.native))
 
     def close(self) -> None:
         if self._owned:
-            cu.cuStreamDestroy(self._stream)
+            cu.cuStreamDestroy(self.native)
 
 
 borrowed_stream = functools.lru_cache(maxsize=256)(Stream)
@@ -130,14 +107,6 @@ class Event:
 
     def close(self) -> None:
         cu.cuEventDestroy(self.handle)
-
-
-class Graph:
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
-
-    def close(self) -> None:
-        cu.cuGraphExecDestroy(self.handle)
 
 
 class Memory:

@@ -192,6 +192,10 @@ class TensorRTEngine(LoadedEngine):
         return self._native
 
     @property
+    def held_back(self) -> int:
+        return self.native.held_back
+
+    @property
     def cached(self) -> dict[str, int]:
         """What is held against `max_graphs` and `max_memory`."""
         return {"graphs": self._pool.graphs, "memory": self._pool.memory}

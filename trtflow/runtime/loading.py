@@ -89,7 +89,7 @@ def load(
         with cuda.device(found.index):
             api = library.load(reader.name)
             api.load_plugins([Path(each) for each in plugins])
-            native, saved = NativeEngine(api, plan, built), None
+            native, saved = NativeEngine(api, plan, built, found), None
             if kernel_cache is not False:
                 home = kernels.default_folder() if kernel_cache is True else Path(kernel_cache)
                 saved = kernels.KernelFile(

@@ -13,6 +13,7 @@ from trtflow.backends.tensorrt.engine import Binding, NativeEngine
 from trtflow.runtime import cuda, transfer
 from trtflow.runtime.base import Outputs, Shapes
 from trtflow.runtime.dlpack import Framework, GpuArray
+from trtflow.runtime.graph import Graph, capture
 
 ALIGNMENT = 256  # TensorRT's rule for a tensor's address
 Addresses = tuple[int, ...]
@@ -57,7 +58,7 @@ class Slot:
         self._outputs = [each for each in engine.bindings if each.mode == "output"]
         self.context = engine.context("user_managed", specialize=dedicated)
         self.stream, self._done = cuda.Stream(), cuda.Event()
-        self._lock = engine.lock
+        self._engine, self._lock = engine, engine.lock
         with self._lock:
             self.context.set_profile(profile, self.stream.handle)
         self.stream.synchronize()
@@ -67,8 +68,8 @@ class Slot:
         self._grown_shapes: dict[str, Shape] = {}
         self._on_host: dict[str, np.ndarray] = {}
         self._busy_on: int | None = None  # the stream of a call that may still be running
-        self._may_capture = dedicated
-        self.graph: cuda.Graph | None = None
+        self._tries_capture = dedicated or engine.early_kernels is not None
+        self.graph: Graph | None = None
         self.shapes: Shapes | None = None
         self.addresses: Addresses | None = None
         self.home: Any = None
@@ -123,6 +124,7 @@ class Slot:
         self.context.set_tensor_address(tensor.name, array.ctypes.data)
 
     def _point(self, addresses: Addresses | None) -> None:
+        self._drop_graph()  # it is tied to shapes and addresses
         for index, place in enumerate(self._in_places):
             if not self._inputs[index].is_shape_tensor:
                 address = (addresses and addresses[index]) or self._in.address + place.offset
@@ -130,7 +132,7 @@ class Slot:
         self.addresses = addresses
 
     def read_from(self, addresses: Addresses | None) -> None:
-        """Read inputs where they are. A slot with a graph must keep the addresses that it has."""
+        """Read inputs where they are."""
         if addresses != self.addresses:
             self._point(addresses)
 
@@ -177,15 +179,33 @@ class Slot:
 
     def launch(self, stream: cuda.Stream) -> None:
         if self.graph:
-            stream.launch(self.graph)
+            self.graph.launch(stream)
             return
         with self._lock:
             self.context.enqueue(stream.handle)
-            if self._may_capture and not self._irregular:
-                self._may_capture, own = False, self.stream
+            must = self._engine.held_back and not self.dedicated
+            if (self._tries_capture or must) and not self._irregular:
                 stream.synchronize()
-                if self.context.can_capture(own.handle):
-                    self.graph = own.capture(lambda: self.context.enqueue(own.handle))
+                self._capture()
+        if self.graph and self.graph.held_back:
+            self.graph.launch(stream)  # the plain run compiled the kernels, but may be wrong
+
+    def _capture(self) -> None:
+        """A general slot keeps to graphs only if its engine has kernels that must be held back."""
+        self._tries_capture, own = False, self.stream
+        if self.context.can_capture(own.handle):
+            self.graph = capture(
+                own, lambda: self.context.enqueue(own.handle), self._engine.early_kernels
+            )
+        held_back = self.graph.held_back if self.graph else 0
+        self._engine.held_back = max(self._engine.held_back, held_back)
+        if not (self.dedicated or held_back):
+            self._drop_graph()
+
+    def _drop_graph(self) -> None:
+        if self.graph:
+            self.graph.close()
+        self.graph = None
 
     def download(self, stream: cuda.Stream) -> Outputs | None:
         """Start the copy back. Gives the arrays that it fills, if the caller can keep those."""
@@ -263,9 +283,8 @@ class Slot:
             self._wait()
         self.settle(self.stream)
         with self._lock, cuda.exclusive:
-            if self.graph:
-                self.graph.close()
-            del self.context
+            self._drop_graph()
+            del self.context, self._engine
         memories = (self._scratch, self._in, self._out, self._staging, self._landing)
         for memory in (*memories, *self._grown.values()):
             memory.close()

@@ -1,6 +1,5 @@
 """Getting arrays to and from the GPU with as little work on the host as there can be."""
 
-import os
 import queue
 import statistics
 import threading
@@ -10,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from trtflow.flow.worker import cores
 from trtflow.runtime import cuda
 
 ALONE_FROM = 2**18  # below 256 KiB, inputs travel together
@@ -22,10 +22,6 @@ Job = tuple[Callable[[], None], "queue.SimpleQueue[BaseException | None]"]
 _jobs: "queue.SimpleQueue[Job]" = queue.SimpleQueue()
 _helpers: list[threading.Thread] = []
 _lock = threading.Lock()
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _help() -> None:
@@ -115,7 +111,7 @@ def _upload_in_pieces(
                 piece[...] = source[start : start + step]
                 stream.upload(target + start * row, address + start * row, piece.nbytes)
 
-    wanted = min(len(starts), _cores(), threads) - 1
+    wanted = min(len(starts), cores(), threads) - 1
     with _lock:
         while len(_helpers) < wanted:
             _helpers.append(threading.Thread(target=_help, name="trtflow-copy", daemon=True))

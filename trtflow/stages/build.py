@@ -89,7 +89,15 @@ def build(
             )
 
     key = (content_hash(network.path, context), profiles, options, backend.library, target)
-    plan = context.cached((key, may_cut and (settings.partition, settings.seed, versions())), make)
+    plan = context.cached((key, may_cut and _seams_key(settings, context)), make)
     for dumped in plan.path.parent.glob("subgraph_*") if plan.partition else ():
         files.copy(dumped, context.folder / "subgraphs" / dumped.name)
     return plan
+
+
+def _seams_key(settings: Settings, context: Context) -> object:
+    """The ranges at a partition's cuts come from running the samples."""
+    from trtflow.measure.data import data_of
+
+    samples = (data_of(settings, context), settings.for_building().data_part, settings.seed)
+    return settings.partition, samples, versions()

@@ -9,9 +9,7 @@ from trtflow.flow import files
 from trtflow.flow.errors import TrtflowError
 from trtflow.graph import tables
 from trtflow.graph.facts import content_hash
-from trtflow.graph.request import QUANTIZED
-
-Scale = Literal["normal", "small", "unit", "pixels"]
+from trtflow.graph.request import QUANTIZED, Scale
 
 
 def convert(

@@ -64,13 +64,11 @@ def _timings(
     if new.benchmark.device != old.benchmark.device:
         return {}, f"one ran on {new.benchmark.device}, the other on {old.benchmark.device}."
 
-    def fastest(result: Result) -> dict[str, Timing]:
-        """A call takes the tightest profile, which is the fast one."""
+    def by_shapes(result: Result) -> dict[str, Timing]:
         points = result.benchmark.points if result.benchmark else ()
-        pairs = [(spell_shapes(p.shapes), p.gpu_ms or p.latency_ms) for p in points]
-        return dict(sorted(pairs, key=lambda pair: -pair[1].median))
+        return {spell_shapes(p.shapes): p.gpu_ms or p.latency_ms for p in points}
 
-    now, before = fastest(new), fastest(old)
+    now, before = by_shapes(new), by_shapes(old)
     found = {
         shapes: (
             f"{now[shapes].median:.3f} ms, from {was.median:.3f}",

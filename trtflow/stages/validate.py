@@ -75,7 +75,7 @@ def validate(
             raise Skipped(f"there is no GPU, and {refusal}")
         runner: AbstractContextManager[Runner]
         if graph is None:
-            runner = runners.on_engine(engine, settings, context)
+            runner = runners.OnEngine(engine, settings, context)
         elif graph == model.path and not manifest.precision.endswith(
             "16"
         ):  # one run serves both sides
@@ -84,6 +84,9 @@ def validate(
             runner = nullcontext(runners.on_cpu(graph, context))
         with device.quiet().working() if device else nullcontext(), runner as run:
             found = compare(cases, reference, run, budget.tolerance, budget.function, context)
+            held_back = (
+                run.loaded.held_back if isinstance(run, runners.OnEngine) and run.loaded else 0
+            )
         if not found.cases:
             raise CannotRun(
                 f"{reference.refusal}\n  Give `data` with expected outputs as the reference."
@@ -103,6 +106,7 @@ def validate(
             metric_value=found.metric,
             gpu=device.name if device else None,
             seed=settings.seed,
+            held_back=held_back,
         )
         if breaches := budget.breaches(validation):
             if drawn := [
@@ -135,6 +139,11 @@ def validate(
     validation = context.cached((what, against, device, manifest.library, versions()), check)
     if empty := [output.name for output in validation.outputs if not output.worst_sample]:
         context.warn(f"{listed(empty)} was empty in every call, so only its size was checked.")
+    if validation.held_back:
+        context.warn(
+            f"on this GPU, {manifest.library} starts {validation.held_back} of this engine's kernels too "
+            "early. trtflow.load holds them back; with another loader, outputs can be wrong."
+        )
     if validation.unchecked:
         context.warn(
             f"unverified: nothing gives the right outputs at {', '.join(validation.unchecked)}. "

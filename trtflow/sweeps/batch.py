@@ -7,7 +7,7 @@ from trtflow.artifacts import Settings
 from trtflow.entry.compose import compose
 from trtflow.entry.job import Job
 from trtflow.flow.errors import TrtflowError
-from trtflow.result import Failure
+from trtflow.result import FILE, Failure
 from trtflow.sweeps import launching
 from trtflow.sweeps.task import Task, record_failure
 from trtflow.sweeps.variants import Variant
@@ -48,7 +48,7 @@ class Batch:
             result = variant.result(self.folder)
             if result is None or (result.error and result.error.transient):
                 if result:
-                    (result.folder / "result.json").unlink()
+                    (result.folder / FILE).unlink()
                 missing[variant.number] = variant
             elif result.mlflow:
                 self._finished(variant)

@@ -28,9 +28,7 @@ _LOCAL_DISKS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay
 
 def launcher_config(overrides: Sequence[str]) -> DictConfig:
     try:
-        return copy.deepcopy(
-            hydra_config(tuple(o for o in overrides if o.lstrip("+~").startswith("hydra")))
-        )
+        return hydra_config(tuple(o for o in overrides if o.lstrip("+~").startswith("hydra")))
     except TrtflowError as error:
         raise TrtflowError(
             f"{error}\n  Launchers come with the extras:  pip install '.[ray]'  or  '.[slurm]'"

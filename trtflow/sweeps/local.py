@@ -1,6 +1,5 @@
 """The parallel launcher: worker processes that each take one variant after another."""
 
-import os
 import threading
 import time
 from collections import deque
@@ -13,7 +12,7 @@ import psutil
 from hydra.core.utils import JobReturn, JobStatus
 
 from trtflow.backends.gpu import Gpu
-from trtflow.flow.worker import Worker
+from trtflow.flow.worker import Worker, cores
 from trtflow.sweeps.task import Task
 from trtflow.sweeps.variants import Variant
 
@@ -23,8 +22,7 @@ _MOST_IDLE_BYTES = 3e9  # a worker that has grown past this is replaced
 def default_jobs(variants: Sequence[Variant], gpus: Sequence[Gpu]) -> int:
     """As many as there are cores, if the memory of the host and of the GPUs allows."""
     size = max(map(_model_bytes, {str(variant.config.get("model")) for variant in variants}))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1, psutil.virtual_memory().available // (2e9 + 6 * size)]
+    limits = [cores(), psutil.virtual_memory().available // (2e9 + 6 * size)]
     if gpus:
         limits.append(sum(gpu.memory for gpu in gpus) // (2e9 + 4 * size))
     return max(int(min(limits)), 1)
@@ -48,15 +46,20 @@ def launch(task: Task, job_overrides: Sequence[Sequence[str]], jobs: int) -> lis
     workers: dict[int, Worker] = {}
     stopping = threading.Event()
 
+    def next_variant() -> Variant | None:
+        if not (stopping.is_set() or (task.deadline and time.time() > task.deadline)):
+            with suppress(IndexError):
+                return waiting.popleft()
+        return None
+
     def serve(lane: int) -> None:
-        with suppress(IndexError):
-            while not (stopping.is_set() or (task.deadline and time.time() > task.deadline)):
-                variant = waiting.popleft()
-                worker = workers[lane] = workers.get(lane) or Worker()
-                device = lane % task.spread if task.spread else None
-                fit = not stopping.is_set() and task.run_in(worker, variant, device)
-                if not fit or worker.memory() > _MOST_IDLE_BYTES:
-                    workers.pop(lane).stop()
+        while variant := next_variant():
+            worker = workers[lane] = workers.get(lane) or Worker()
+            device = lane % task.spread if task.spread else None
+            fit = not stopping.is_set() and task.run_in(worker, variant, device)
+            # One that held a GPU takes half a second to end, so it does that beside the others.
+            if not (fit and waiting) or worker.memory() > _MOST_IDLE_BYTES:
+                workers.pop(lane).stop()
 
     lanes = range(min(jobs, len(waiting)))
     pool = ThreadPoolExecutor(max(len(lanes), 1))

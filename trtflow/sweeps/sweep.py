@@ -36,8 +36,7 @@ def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
             return _resume_search(folder, record, quiet)
         settings = _settings(record)
     else:
-        if "tracking.enabled=false" not in words:
-            Tracker.start()  # MLflow's import is the longest wait of a sweep that is cached
+        Tracker.start_early(words)
         record, settings = _compose(words)
         folder = new_folder(settings.output_dir)
         record.write(folder)

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,8 @@ class Task:
                 self.started(variant, stage)
 
         progress("starting")
-        arguments = (self.folder, self.directory, variant, self.gpus, device)
+        typed = tuple(map(as_typed, variant.overrides))  # here, where Hydra is imported already
+        arguments = (self.folder, self.directory, variant, typed, self.gpus, device)
         try:
             fit = own.call(f"{__name__}.run_variant", *arguments, progress=progress)
         except TrtflowError as error:
@@ -73,6 +74,7 @@ def run_variant(
     sweep: Path,
     directory: Path,
     variant: Variant,
+    typed: tuple[str, ...],
     gpus: tuple[gpu.Gpu, ...] | None,
     device: int | None,
 ) -> bool:
@@ -87,7 +89,7 @@ def run_variant(
     config = variant.config if device is None else variant.config | {"device": device}
     with contextlib.chdir(directory):
         try:
-            job = Job.of(config, variant.overrides)
+            job = replace(Job.of(config, ()), overrides=typed)
             result = execute(job, folder, [_Reporter()], Quiet(str(sweep)))
         except (TrtflowError, OSError) as error:
             record_failure(sweep, variant, Failure("settings", explain(error), transient=True))

@@ -1,45 +1,44 @@
 """A parent run and its children. Runs in the tracking worker."""
 
-import json
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from trtflow.flow.quiet import Quiet
-from trtflow.result import FILE, SWEEP_FILE, Result, Tracked
+from trtflow.lookup import results_in
+from trtflow.result import FILE, Result, Tracked
 from trtflow.tracking import fields, runs, store
 from trtflow.tracking.tracker import Destination
 
 _uploads = ThreadPoolExecutor(6)
 _pending: dict[Path, list[Future[None]]] = {}
+_failing: set[Path] = set()
 
 
 def record_later(to: Destination, parent: Path, folder: Path, name: str) -> None:
-    earlier = _pending.setdefault(parent, [])
-
     def record() -> None:
-        # With the server down, each would wait out its own retries.
-        if not any(each.done() and each.exception() for each in earlier[-8:]):
+        if parent in _failing:  # with the server down, each would wait out its own retries
+            return
+        try:
             with Quiet(str(parent)).working():
                 runs.record(to, folder, name, runs.begin(to, parent, "sweep", None))
+        except Exception:  # `settle` tries again, and reports
+            _failing.add(parent)
 
-    earlier.append(_uploads.submit(record))
+    _pending.setdefault(parent, []).append(_uploads.submit(record))
 
 
 def settle(to: Destination, parent: Path, best: Path | None) -> None:
     """Wait for the children, try again those that failed, and add the best one's engine."""
-    for upload in _pending.pop(parent, []):
-        with suppress(Exception):
-            upload.result()
+    wait(_pending.pop(parent, []))
+    _failing.discard(parent)
     recorded = Result.read(parent).mlflow if (parent / FILE).exists() else None
     is_closed = recorded and recorded.tracking_uri == to.store
     parent_id = recorded.run_id if recorded and is_closed else runs.begin(to, parent, "sweep", None)
-    for variant in json.loads((parent / SWEEP_FILE).read_bytes())["variants"]:
-        folder = parent / str(variant["number"])
-        tracked = Result.read(folder).mlflow if (folder / FILE).exists() else None
-        if (folder / FILE).exists() and not (tracked and tracked.tracking_uri == to.store):
-            runs.record(to, folder, variant["name"], parent_id)
+    for name, result in results_in(parent).items():
+        if not (result.mlflow and result.mlflow.tracking_uri == to.store):
+            runs.record(to, result.folder, name, parent_id)
     if best and (result := Result.read(best)).mlflow:
         store.client(to.store).set_tag(parent_id, "trtflow.best", result.mlflow.run_id)
         if to.log_engines == "best":

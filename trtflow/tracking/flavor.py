@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trtflow.artifacts import Manifest, Tensor
 
 
@@ -73,7 +71,7 @@ class _Predictor:
     def get_raw_model(self) -> Any:
         return self.engine
 
-    def predict(self, data: Any, params: dict[str, Any] | None = None) -> dict[str, np.ndarray]:
+    def predict(self, data: Any, params: dict[str, Any] | None = None) -> dict[str, Any]:
         return self.engine(data)
 
 

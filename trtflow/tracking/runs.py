@@ -91,7 +91,7 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
             run_id,
             to.store,
             model_uri=log_engine(to, run_id, result) if wanted else None,
-            source_uri=_store_model(to, result.model)
+            source_uri=_store_model(to, result.model, folder)
             if result.model and not result.encrypted
             else None,
             data_uri=_log_data(client, run_id, result) if to.log_data else None,
@@ -131,6 +131,16 @@ def log_records(client: Any, run_id: str, folder: Path, result: Result | None = 
         client.log_artifacts(run_id, name)
 
 
+def _log_files(
+    client: Any, run_id: str, named: Mapping[str, Path], under: str, scratch: Path
+) -> None:
+    """As a folder of links, which a local store copies faster than single files."""
+    with tempfile.TemporaryDirectory(prefix=".upload", dir=scratch) as folder:
+        for name, file in named.items():
+            files.link(file, Path(folder) / name)
+        client.log_artifacts(run_id, folder, under)
+
+
 def log_engine(to: Destination, run_id: str, result: Result) -> str | None:
     """The engine and its manifest, as an MLflow model."""
     from trtflow.tracking.flavor import write_model
@@ -144,8 +154,8 @@ def log_engine(to: Destination, run_id: str, result: Result) -> str | None:
     client, path = store.client(to.store), result.engine.path
     manifest = read_manifest(path)
     assert manifest is not None
-    for file in (path, manifest_path(path), *map(path.with_name, manifest.weights)):
-        client.log_artifact(run_id, str(file), "model")
+    parts = (path, manifest_path(path), *map(path.with_name, manifest.weights))
+    _log_files(client, run_id, {file.name: file for file in parts}, "model", result.folder)
     # MLmodel goes last: a model that has one is whole.
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), path.name, manifest, run_id)
@@ -153,7 +163,7 @@ def log_engine(to: Destination, run_id: str, result: Result) -> str | None:
     return f"runs:/{run_id}/model"
 
 
-def _store_model(to: Destination, model: Model) -> str | None:
+def _store_model(to: Destination, model: Model, scratch: Path) -> str | None:
     """A local model is kept once for each content hash, in a run of its own."""
     path = Path(model.uri)
     if not path.is_absolute():
@@ -172,10 +182,8 @@ def _store_model(to: Destination, model: Model) -> str | None:
             tags = {"sha256": model.sha256, "file": "model.onnx"}
             run_id = client.create_run(experiment, tags=tags, run_name=path.name).info.run_id
             _open[run_id] = to.store
-        with tempfile.TemporaryDirectory() as folder:
-            for part, name in zip(parts, (tags["file"], *model.weights), strict=True):
-                files.link(part, Path(folder) / name)
-            client.log_artifacts(run_id, folder, "onnx")
+        named = dict(zip((tags["file"], *model.weights), parts, strict=True))
+        _log_files(client, run_id, named, "onnx", scratch)
         end(to, run_id, "FINISHED")
     return f"runs:/{run_id}/onnx/{tags['file']}"
 

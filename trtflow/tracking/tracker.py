@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -59,6 +59,12 @@ class Tracker:
                 cls._worker, cls._made_for = Worker(), variables
                 cls._worker.send("trtflow.tracking.store.prepare")
             return cls._worker
+
+    @classmethod
+    def start_early(cls, words: Collection[str]) -> None:
+        """Before the config is composed: MLflow's import is the longest wait of a cached run."""
+        if not {"tracking.enabled=false", "--version", "--cfg", "-c"} & {*words}:
+            cls.start()
 
     @classmethod
     def close(cls) -> None:

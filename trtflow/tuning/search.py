@@ -42,9 +42,7 @@ class Search:
         missed = [
             t for t in self._trials.done.values() if t.missed_budget and not t.candidate.build
         ]
-        for trial in sorted(
-            missed, key=lambda trial: (bool(trial.excess), trial.error * trial.score)
-        ):
+        for trial in sorted(missed, key=lambda trial: trial.error * trial.score):
             if not trial.excess and not self._trials.out_of_time:
                 self._mend(trial)
         if (best := self.best) and replace(

@@ -10,7 +10,7 @@ from trtflow.backends import gpu
 from trtflow.flow.errors import TrtflowError
 from trtflow.flow.runner import Invocation, Revision
 from trtflow.flow.typed import AnyCase, Size
-from trtflow.graph.request import QUANTIZED
+from trtflow.graph.request import QUANTIZED, WEIGHTED
 from trtflow.settings import Precision
 from trtflow.tuning.space import Traffic
 
@@ -70,10 +70,9 @@ def tune(
             return None
 
     build, on_gpu = base["stages"]["build"], settings.backend == "tensorrt"
-    variations = [
-        v for v in backends.choose(settings).variations() if all(build[key] is None for key in v)
-    ]
-    standard = backends.choose(settings).library.name == "standard"
+    backend = backends.choose(settings)
+    variations = [v for v in backend.variations() if all(build[key] is None for key in v)]
+    standard = backend.library.name == "standard"
     trials = Trials(
         config_of, objective, settings, invocation.overrides, context, time.time() + seconds
     )
@@ -81,7 +80,8 @@ def tune(
     try:
         one_shapes = on_gpu and bool(space.one_shape_profiles(profiles, targets))
         search.run(
-            precisions or _precisions(network, settings, base["stages"]["convert"]), one_shapes
+            precisions or _precisions(network, settings, backend, base["stages"]["convert"]),
+            one_shapes,
         )
         winner, held_out = outcome.choose(search, trials, objective, model, settings, context)
     finally:
@@ -98,18 +98,20 @@ def tune(
     )
 
 
-def _precisions(network: Network, settings: Settings, convert: dict[str, object]) -> list[str]:
-    """The likeliest winner first. A CPU has no fast 16-bit or fp8 arithmetic."""
+def _precisions(
+    network: Network, settings: Settings, backend: backends.Backend, convert: dict[str, object]
+) -> list[str]:
+    """Those that this model and backend allow, the likeliest winner first."""
     if network.precision != "fp32":
         return ["fp32"]
-    every = (
-        ["fp16", "fp32", "bf16", "int8", "fp8"]
-        if settings.backend == "tensorrt"
-        else ["fp32", "int8", "fp16"]
-    )
-    calibrated = settings.data or convert["table"]
-    return [
-        p
-        for p in every
-        if (calibrated or p not in QUANTIZED) and not (p == "bf16" and convert["fp16"])
-    ]
+    weighted = {op: network.operators.get(op, 0) for op in WEIGHTED}
+
+    def is_possible(precision: str) -> bool:
+        if precision not in QUANTIZED:
+            return not (precision == "bf16" and convert["fp16"])
+        lacking = sum(weighted.get(op, 0) for op in backend.lacking(precision))
+        return bool(settings.data or convert["table"]) and lacking < 0.9 * sum(weighted.values())
+
+    on_gpu = ["fp16", "fp32", "bf16", "int8", "fp8"]
+    every = on_gpu if settings.backend == "tensorrt" else ["fp32", "int8", "fp16"]
+    return list(filter(is_possible, every))

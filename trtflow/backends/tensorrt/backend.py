@@ -43,6 +43,13 @@ class TensorRT:
             return error.refusals
         return []
 
+    def start_builder(self) -> None:
+        """Have a worker ready, if this build can take a shared one."""
+        if not (spare or self._plugins or library.needs_gpu(self.library, BuildOptions())):
+            worker = Worker()
+            worker.send(f"{__package__}.builder.load", self.library.name)
+            spare.append(worker)
+
     def parse(self, path: Path, context: Context) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         device = self._gpu(BuildOptions())
         facts = facts_of(path, context)
@@ -115,6 +122,7 @@ def _worker(*, shared: bool) -> Iterator[Worker]:
     except BaseException:
         worker.stop()
         raise
-    spare.append(
-        worker
-    ) if shared and not spare and worker.memory() < _MOST_SPARE_BYTES else worker.stop()
+    if shared and not spare and worker.memory() < _MOST_SPARE_BYTES:
+        spare.append(worker)
+    else:
+        worker.stop()

@@ -26,6 +26,11 @@ _ATTRIBUTES = {
 }
 
 
+def load(name: str) -> None:
+    """Import the library ahead of a call."""
+    start(name, (), None)
+
+
 def build(
     name: str,
     plugins: Sequence[Path],

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from trtflow.artifacts import Layer, Profile, Range, Shape, Tensor, spell
+from trtflow.backends.gpu import Gpu
 from trtflow.backends.tensorrt.library import Api
 from trtflow.flow.errors import InputError, TrtflowError, unknown
 
@@ -25,8 +26,11 @@ class Binding(Tensor):
 class NativeEngine:
     """Call everything here with the GPU's CUDA context current."""
 
-    def __init__(self, api: Api, plan: bytes | memoryview, built: Mapping[str, Any]) -> None:
-        self.api = api
+    def __init__(
+        self, api: Api, plan: bytes | memoryview, built: Mapping[str, Any], gpu: Gpu
+    ) -> None:
+        self.api, self.early_kernels = api, api.early_kernels(gpu)
+        self.held_back = 0  # the most of those kernels that any shape has had so far
         self._runtime = api.trt.Runtime(api.logger)
         if built.get("version_compatible"):  # such a plan carries the runtime that it was built for
             self._runtime.engine_host_code_allowed = True
@@ -34,7 +38,7 @@ class NativeEngine:
             self._runtime.DLA_core = built["dla_core"]
         self._engine = engine = self._runtime.deserialize_cuda_engine(plan)
         if engine is None:
-            raise TrtflowError(f"{api.library} can't load this engine: {api.errors()}")
+            raise api.failure(f"{api.library} can't load this engine")
         self._kernels = api.kernel_cache(engine)
         self.lock = api.engine_lock()
         self.name: str = engine.name
@@ -81,7 +85,7 @@ class NativeEngine:
     def serialize(self) -> bytes:
         plan = self._engine.serialize()
         if plan is None:
-            raise TrtflowError(f"TensorRT can't serialize this engine: {self.api.errors()}")
+            raise self.api.failure("TensorRT can't serialize this engine")
         return bytes(plan)
 
     def load_kernels(self, saved: bytes) -> None:
@@ -100,7 +104,7 @@ class NativeEngine:
                 self._engine, strategy, self._kernels, specialize
             )
         if native is None:
-            raise TrtflowError(f"TensorRT can't create an execution context: {self.api.errors()}")
+            raise self.api.failure("TensorRT can't create an execution context")
         return ExecutionContext(self, native, held, strategy)
 
     def layers(self) -> list[dict[str, Any]]:
@@ -118,9 +122,11 @@ class ExecutionContext:
         self._names = {binding.name for binding in engine.bindings}
         self.allocation_strategy = strategy
 
-    def _check(self, succeeded: object, action: str, kind: type[Exception] = TrtflowError) -> None:
+    def _check(
+        self, succeeded: object, action: str, kind: type[TrtflowError] = TrtflowError
+    ) -> None:
         if not succeeded:
-            raise kind(f"TensorRT refused to {action}: {self._engine.api.errors()}")
+            raise self._engine.api.failure(f"TensorRT refused to {action}", kind)
 
     def _known(self, name: str) -> str:
         if name not in self._names:

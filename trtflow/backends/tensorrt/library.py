@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from trtflow.artifacts import Library
+from trtflow.backends.gpu import OUT_OF_MEMORY, Gpu
 from trtflow.backends.options import BuildOptions
 from trtflow.flow.digest import installed
-from trtflow.flow.errors import TrtflowError, unknown
+from trtflow.flow.errors import Accident, TrtflowError, unknown
 
 _MODULES = {"rtx": ("tensorrt_rtx",), "standard": ("tensorrt", "tensorrt_lean")}
 _INSTALL = {"rtx": "tensorrt-rtx", "standard": "tensorrt"}
@@ -164,6 +165,13 @@ class Api:
             self._errors.remove(entry)
         return "; ".join(dict.fromkeys(tidy(text) for _, text in mine[-3:])) or "no reason given"
 
+    def failure(self, what: str, kind: type[TrtflowError] = TrtflowError) -> TrtflowError:
+        """For a call that TensorRT refused, with its reason."""
+        reason = self.errors()
+        if re.search("out ?of ?memory", reason, re.IGNORECASE):
+            return Accident(f"{what}: {OUT_OF_MEMORY}")
+        return kind(f"{what}: {reason}")
+
     def dtype(self, dtype: Any) -> str:
         return _DTYPES.get(dtype.name, str(dtype.name).lower())
 
@@ -226,6 +234,17 @@ class Api:
         RTX 1.6 crashes if two contexts compile kernels at once, as a first run at a shape does.
         """
         return threading.RLock() if self.is_rtx else nullcontext()
+
+    def early_kernels(self, gpu: Gpu) -> re.Pattern[bytes] | None:
+        """The kernels that give wrong answers if they may start before the one ahead has ended.
+
+        On Hopper, RTX 1.6 lets them: a convolution fused with a bias, a residual and an activation.
+        """
+        return (
+            re.compile(rb"convFwd(_pointwise){3}")
+            if self.is_rtx and gpu.capability == "sm90"
+            else None
+        )
 
     def kernel_cache(self, engine: Any) -> Any:
         """RTX compiles kernels as it loads; the others have done so in the build."""
