@@ -32,7 +32,7 @@ RUNS = {
     "vit-dynamo": IMAGES,
     "resnet50": IMAGES,
     "resnet18-dynamo": IMAGES,
-    "distilbert": TEXT,
+    "mobilenet": IMAGES,
     "distilbert-dynamo": TEXT,
     "whisper-encoder": ["precision=fp16", "+dims.batch=1"],
     "minilm": ["precision=fp16", *SENTENCES],
@@ -111,7 +111,7 @@ def export(name, path):
     import models
     import torch
 
-    if name in ("ssdlite", "fasterrcnn"):  # these have random weights
+    if name in ("ssdlite", "fasterrcnn", "mobilenet"):  # these have random weights
         return models.export(name, path.parent)
     module, inputs, axes = module_of(name.removesuffix("-dynamo"))
     options = {

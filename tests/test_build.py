@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -101,14 +102,18 @@ def test_builder_settings_reach_the_manifest_or_are_refused_by_name():
     ("harm", "message"), [(signal.SIGABRT, "crashed"), (signal.SIGSTOP, "did not finish")]
 )
 def test_a_builder_that_aborts_or_hangs_is_a_failed_stage(harm, message):
+    def abort(process):
+        process.send_signal(harm)
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+
     class Strike(Hook):
         def stage_started(self, name):
             if name == "build":  # the idle worker takes the call, and then the signal
                 process = psutil.Process(backend.spare[0]._process.pid)
                 process.suspend()
-                process.send_signal(harm)
                 if harm != signal.SIGSTOP:
-                    threading.Timer(1, process.resume).start()
+                    threading.Timer(1, abort, [process]).start()
 
     with pytest.raises(trtflow.RunFailed) as caught:
         trtflow.run(["build.timeout=3", "tracking.enabled=false"], quiet=True, hooks=[Strike()])

@@ -333,3 +333,11 @@ def test_residual_convolutions_do_not_race(max_graphs):
     with trtflow.load(path.read_bytes(), max_graphs=max_graphs) as engine:
         errors = [error(engine(inputs[i % 2])["y"], expected[i % 2]) for i in range(300)]
     assert max(errors) < 5e-3 and len(set(errors)) == 2
+
+
+@gpu
+def test_a_run_says_that_other_loaders_may_race():
+    result = run(residual_blocks(), "+dims.batch=1")
+    races = result.environment["gpu_capability"] == "sm90" and "RTX" in result.engine.library
+    assert result.status == "verified" and bool(result.validation.held_back) == races
+    assert any("another loader" in warning for warning in result.warnings) == races

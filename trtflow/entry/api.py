@@ -9,7 +9,8 @@ from trtflow.entry.job import Job, execute, new_folder
 from trtflow.flow.errors import TrtflowError
 from trtflow.flow.hooks import Hook
 from trtflow.result import Result, RunFailed
-from trtflow.tracking.tracker import MLflowHook, Tracker
+from trtflow.tracking.hook import MLflowHook
+from trtflow.tracking.tracker import Tracker
 
 
 def run(

@@ -79,7 +79,6 @@ def load(
     found = gpu.require(given["device"] or 0, "running an engine")
     if manifest:
         check_gpu(manifest, found, plugins)
-    built = manifest.build if manifest else {}
 
     def load_plan(plan: bytes, described: Manifest | None = None) -> LoadedEngine:
         from trtflow.backends.tensorrt.engine import NativeEngine
@@ -89,7 +88,7 @@ def load(
         with cuda.device(found.index):
             api = library.load(reader.name)
             api.load_plugins([Path(each) for each in plugins])
-            native, saved = NativeEngine(api, plan, built, found), None
+            native, saved = NativeEngine(api, plan, manifest, found), None
             if kernel_cache is not False:
                 home = kernels.default_folder() if kernel_cache is True else Path(kernel_cache)
                 saved = kernels.KernelFile(

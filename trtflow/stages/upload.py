@@ -6,7 +6,8 @@ from trtflow.artifacts import Description, Settings
 from trtflow.flow.errors import TrtflowError
 from trtflow.report.ranking import rank
 from trtflow.result import FILE, SWEEP_FILE
-from trtflow.tracking.tracker import Destination, Tracker
+from trtflow.tracking.destination import Destination
+from trtflow.tracking.tracker import Tracker
 
 
 def upload(settings: Settings) -> Description:

@@ -11,7 +11,8 @@ from trtflow.result import FILE, Failure
 from trtflow.sweeps import launching
 from trtflow.sweeps.task import Task, record_failure
 from trtflow.sweeps.variants import Variant
-from trtflow.tracking.tracker import Destination, Tracker
+from trtflow.tracking.destination import Destination
+from trtflow.tracking.tracker import Tracker
 
 
 def variant_of(number: int, name: str, overrides: Sequence[str]) -> tuple[Variant, Settings | None]:

@@ -22,7 +22,7 @@ from trtflow.result import Result, Results
 from trtflow.sweeps import launching
 from trtflow.sweeps.batch import Batch, variant_of
 from trtflow.sweeps.variants import SweepRecord, expand
-from trtflow.tracking import tracker
+from trtflow.tracking import hook
 from trtflow.tracking.tracker import Tracker
 
 
@@ -154,10 +154,10 @@ def _run(folder: Path, record: SweepRecord, settings: Settings, quiet: bool) -> 
                 "children.close_parent", batch.to, folder, best, status, command
             )
         except TrtflowError as error:
-            notes.append(tracker.not_recorded(batch.to, folder, error))
+            notes.append(hook.not_recorded(batch.to, folder, error))
     if batch.to and settings.register and not interrupted:
         if best:
-            tracker.register(batch.to, Result.read(best), settings.register)
+            hook.register(batch.to, Result.read(best), settings.register)
         else:
             notes.append("nothing was registered: no variant is both verified and timed.")
     if interrupted:

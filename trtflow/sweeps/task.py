@@ -18,7 +18,7 @@ from trtflow.flow.quiet import Quiet
 from trtflow.manifest import ENGINE_NAMES, set_aside
 from trtflow.result import Failure, Result
 from trtflow.sweeps.variants import Variant
-from trtflow.tracking.tracker import RUN_FILE
+from trtflow.tracking.destination import RUN_FILE
 
 
 @dataclass

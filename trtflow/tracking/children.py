@@ -9,7 +9,7 @@ from trtflow.flow.quiet import Quiet
 from trtflow.lookup import results_in
 from trtflow.result import FILE, Result, Tracked
 from trtflow.tracking import fields, runs, store
-from trtflow.tracking.tracker import Destination
+from trtflow.tracking.destination import Destination
 
 _uploads = ThreadPoolExecutor(6)
 _pending: dict[Path, list[Future[None]]] = {}

@@ -16,7 +16,7 @@ from trtflow.flow.digest import digest
 from trtflow.manifest import manifest_path, read_manifest
 from trtflow.result import FILE, SWEEP_FILE, Result, Tracked
 from trtflow.tracking import fields, store
-from trtflow.tracking.tracker import RUN_FILE, Destination, run_name
+from trtflow.tracking.destination import RUN_FILE, Destination, run_name
 
 MODELS_EXPERIMENT = "trtflow-models"
 _RECORDS = (".log", ".html", ".yaml", ".json", ".csv", ".cache")
@@ -169,10 +169,17 @@ def _store_model(to: Destination, model: Model, scratch: Path) -> str | None:
     if not path.is_absolute():
         return model.uri
     client, experiment = store.client(to.store), store.experiment_id(to, MODELS_EXPERIMENT)
-    with store.lock(to.store, "models"):
+
+    def stored() -> str | None:
         query = f"tags.sha256 = '{model.sha256}' and attributes.status = 'FINISHED'"
-        for run in client.search_runs([experiment], query, max_results=1):
-            return f"runs:/{run.info.run_id}/onnx/{run.data.tags['file']}"
+        found = client.search_runs([experiment], query, max_results=1)
+        return f"runs:/{found[0].info.run_id}/onnx/{found[0].data.tags['file']}" if found else None
+
+    if uri := stored():
+        return uri
+    with store.lock(to.store, "models"):
+        if uri := stored():  # by whoever held the lock
+            return uri
         parts = [path, *(path.parent / name for name in model.weights)]
         if not path.is_file() or model.sha256 != (
             digest(parts) if model.weights else files.sha256(path)

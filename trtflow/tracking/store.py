@@ -14,7 +14,7 @@ from filelock import FileLock
 from trtflow import sources
 from trtflow.flow.digest import digest
 from trtflow.flow.errors import TrtflowError
-from trtflow.tracking.tracker import Destination
+from trtflow.tracking.destination import Destination
 
 
 def prepare() -> None:

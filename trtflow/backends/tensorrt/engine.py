@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from trtflow.artifacts import Layer, Profile, Range, Shape, Tensor, spell
+from trtflow.artifacts import Layer, Manifest, Profile, Range, Shape, Tensor, spell
 from trtflow.backends.gpu import Gpu
 from trtflow.backends.tensorrt.library import Api
 from trtflow.flow.errors import InputError, TrtflowError, unknown
@@ -27,9 +27,10 @@ class NativeEngine:
     """Call everything here with the GPU's CUDA context current."""
 
     def __init__(
-        self, api: Api, plan: bytes | memoryview, built: Mapping[str, Any], gpu: Gpu
+        self, api: Api, plan: bytes | memoryview, manifest: Manifest | None, gpu: Gpu
     ) -> None:
-        self.api, self.early_kernels = api, api.early_kernels(gpu)
+        self.api, self.early_kernels = api, api.early_kernels(gpu, manifest)
+        built = manifest.build if manifest else {}
         self.held_back = 0  # the most of those kernels that any shape has had so far
         self._runtime = api.trt.Runtime(api.logger)
         if built.get("version_compatible"):  # such a plan carries the runtime that it was built for

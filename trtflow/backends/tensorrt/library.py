@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtflow.artifacts import Library
+from trtflow.artifacts import Library, Manifest
 from trtflow.backends.gpu import OUT_OF_MEMORY, Gpu
 from trtflow.backends.options import BuildOptions
 from trtflow.flow.digest import installed
@@ -235,11 +235,14 @@ class Api:
         """
         return threading.RLock() if self.is_rtx else nullcontext()
 
-    def early_kernels(self, gpu: Gpu) -> re.Pattern[bytes] | None:
+    def early_kernels(self, gpu: Gpu, manifest: Manifest | None) -> re.Pattern[bytes] | None:
         """The kernels that give wrong answers if they may start before the one ahead has ended.
 
-        On Hopper, RTX 1.6 lets them: a convolution fused with a bias, a residual and an activation.
+        On Hopper, RTX 1.6 lets them: an fp32 convolution with a bias, a residual and an activation.
+        A kernel's name does not tell its type, so only an engine with no fp32 at all is spared.
         """
+        if manifest and manifest.conversion and "fp32" not in manifest.conversion.arithmetic:
+            return None
         return (
             re.compile(rb"convFwd(_pointwise){3}")
             if self.is_rtx and gpu.capability == "sm90"

@@ -1,0 +1,37 @@
+"""Where a run is recorded, and under what name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trtflow import sources
+from trtflow.artifacts import Settings
+
+RUN_FILE = ".mlflow-run"
+"""Holds the folder's run from the moment it opens, so that a second try makes no second run."""
+
+
+@dataclass(frozen=True)
+class Destination:
+    store: str
+    experiment: str | None
+    output_dir: Path
+    log_engines: str = "all"
+    log_data: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Destination":
+        tracking, output_dir = settings.tracking, settings.output_dir.absolute()
+        store = sources.store_uri(tracking.uri, output_dir)
+        return cls(store, tracking.experiment, output_dir, tracking.log_engines, tracking.log_data)
+
+
+def run_name(config: Mapping[str, Any]) -> str:
+    subject = Path(
+        str(config.get("model") or config.get("engine") or config.get("run") or "demo")
+    ).stem
+    pipeline = Path(config.get("pipeline", "default")).stem
+    return (
+        f"{subject} {config.get('precision')}" if pipeline == "default" else f"{pipeline} {subject}"
+    )
