@@ -30,7 +30,7 @@ def main(work, model):
     print(model.name)
     built = [f"model={model}", "+dims.batch=1"]
     ours("inspect", "pipeline=inspect", built[0], folder="inspect")
-    peer("inspect", "model", model, "--display-as=trt")
+    peer("inspect", "model", model)
     ours("build", "pipeline=build", *built, folder="build")
     peer("convert", model, "--convert-to=trt", "-o", work / "peer.engine", *SHAPES)
     built += [] if gpu.all_gpus() else ["backend=onnxruntime"]

@@ -6,6 +6,7 @@ For a text encoder such as MiniLM, built with batch 1 to 2 and length 8 to 128, 
 shapes outnumber the 40 graphs that the runtime is allowed.
 """
 
+import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime
 import psutil
-from cuda.bindings import driver as cu
+import pynvml
 
 import trtflow
-from trtflow.runtime import cuda
 
 THREADS, CALLS, REPORTS, LENGTHS = 8, 100_000, 10, range(8, 129, 5)
 
@@ -28,6 +28,7 @@ def sentence(engine, rows, length):
 
 
 def main(engine_path, model_path):
+    pynvml.nvmlInit()
     reference = onnxruntime.InferenceSession(model_path)
     with trtflow.load(engine_path, max_graphs=40) as engine, ThreadPoolExecutor(THREADS) as pool:
         inputs = {(r, n): sentence(engine, r, n) for r in (1, 2) for n in LENGTHS}
@@ -49,11 +50,13 @@ def main(engine_path, model_path):
         for report in range(1, REPORTS + 1):
             start = time.perf_counter()
             worst = max(pool.map(work, range(report * THREADS, (report + 1) * THREADS)))
-            with cuda.device(0):
-                _, free, total = cu.cuMemGetInfo()
+            users = pynvml.nvmlDeviceGetComputeRunningProcesses(
+                pynvml.nvmlDeviceGetHandleByIndex(0)
+            )
+            on_gpu = sum(each.usedGpuMemory for each in users if each.pid == os.getpid())
             print(
                 f"{report * CALLS // REPORTS:>7} calls  {time.perf_counter() - start:5.1f} s  error {worst:.4f}"
-                f"  host {psutil.Process().memory_info().rss >> 20} MiB  GPU {(total - free) >> 20} MiB"
+                f"  host {psutil.Process().memory_info().rss >> 20} MiB  GPU {on_gpu >> 20} MiB"
                 f"  graphs {engine.cached['graphs']}",
                 flush=True,
             )

@@ -36,6 +36,14 @@ def test_the_worst_sample_counts_and_is_named():
     )
 
 
+def test_a_value_near_zero_by_chance_is_not_judged_with_dead_channels():
+    right = noise(1, 16, 384, scale=0.4)
+    right[..., :3], right[0, 0, 3] = 1e-8, 2e-6  # as MiniLM's outputs are
+    got = right.copy()
+    got[0, 0, 3] += 0.004
+    assert judged(got, right).error < 0.001
+
+
 def test_large_values_do_not_mask_ruined_small_ones():
     boxes = np.concatenate(
         [np.abs(noise(1, 4, 200, scale=400)), np.abs(noise(1, 1, 200, scale=0.3))], 1

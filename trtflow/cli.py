@@ -28,9 +28,9 @@ def _dispatch(words: list[str]) -> None:
         print(help_text(words))
         return
     from trtflow.entry.arguments import prepare
-    from trtflow.tracking.tracker import Tracker
+    from trtflow.mlflow_worker import mlflow_worker
 
-    Tracker.start_early(words)
+    mlflow_worker.start_early(words)
     arguments = prepare(words)
     if "version" in arguments.flags:
         print(f"trtflow {trtflow.__version__}")

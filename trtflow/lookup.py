@@ -1,9 +1,9 @@
 """Finding the model, the engine or the stored run that a setting names."""
 
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from trtflow import sources
 from trtflow.artifacts import Context, Engine, Model, Settings
@@ -11,6 +11,7 @@ from trtflow.flow import files
 from trtflow.flow.errors import TrtflowError, listed
 from trtflow.graph.facts import content_hash, facts_of, versions, weights_file
 from trtflow.manifest import open_engine, read_record
+from trtflow.mlflow_worker import mlflow_worker
 from trtflow.result import FILE, SWEEP_FILE, Result
 
 DEMO = "builtin:demo"
@@ -18,6 +19,17 @@ DEMO = "builtin:demo"
 
 def store_of(settings: Settings) -> str:
     return sources.store_uri(settings.tracking.uri, settings.output_dir)
+
+
+def _ask_mlflow(name: str, settings: Settings, *arguments: object) -> Any:
+    """A function of `sources`, whose last argument is the store."""
+    mlflow_worker.open(store := store_of(settings))
+    return mlflow_worker.call(f"sources.{name}", *arguments, store)
+
+
+def fetch(uri: str, settings: Settings, context: Context) -> Path:
+    """An MLflow artifact, in a folder of its own."""
+    return Path(_ask_mlflow("fetch_mlflow", settings, uri, context.cache.new_folder()))
 
 
 def find_model(uri: str, settings: Settings, context: Context) -> Model:
@@ -54,13 +66,11 @@ def _write_demo(folder: Path) -> Path:
 
 
 def _from_mlflow(uri: str, settings: Settings, context: Context) -> Path:
-    store, folder = store_of(settings), context.cache.new_folder()
-    path = sources.fetch_mlflow(uri, folder, store)
+    path = fetch(uri, settings, context)
     if path.is_file():
         for name in facts_of(path, context).weights:
-            sibling = f"{uri.rpartition('/')[0]}/{name}"
-            fetched = sources.fetch_mlflow(sibling, context.cache.new_folder(), store)
-            if (path.parent / name).resolve().is_relative_to(folder.resolve()):
+            fetched = fetch(f"{uri.rpartition('/')[0]}/{name}", settings, context)
+            if (path.parent / name).resolve().is_relative_to(path.parent.resolve()):
                 files.link(fetched, path.parent / name)
         return path
     found = sorted(path.rglob("*.onnx"))
@@ -77,7 +87,9 @@ def engine_place(settings: Settings, context: Context) -> Path:
             "say which engine:  engine=PATH, engine=RUN_FOLDER or engine=runs:/RUN_ID"
         )
     if sources.is_mlflow(settings.engine):
-        return sources.fetch_engine(settings.engine, context.cache.new_folder(), store_of(settings))
+        return Path(
+            _ask_mlflow("fetch_engine", settings, settings.engine, context.cache.new_folder())
+        )
     return Path(settings.engine)
 
 
@@ -88,16 +100,13 @@ def find_engine(settings: Settings, context: Context) -> Engine:
 def run_id_of(reference: str, settings: Settings) -> str | None:
     if re.fullmatch("[0-9a-f]{32}", reference):
         return reference
-    return (
-        sources.run_id_of(reference, store_of(settings)) if sources.is_mlflow(reference) else None
-    )
+    return _ask_mlflow("run_id_of", settings, reference) if sources.is_mlflow(reference) else None
 
 
 def find_result(reference: str, settings: Settings, context: Context) -> Result | None:
     """The record of a run: by MLflow id or URI, by its folder, or by a file in that folder."""
     if run_id := run_id_of(reference, settings):
-        uri, folder = f"runs:/{run_id}/{FILE}", context.cache.new_folder()
-        return Result.read(sources.fetch_mlflow(uri, folder, store_of(settings)).parent)
+        return Result.read(fetch(f"runs:/{run_id}/{FILE}", settings, context).parent)
     path = Path(reference).expanduser()
     folder = path if path.is_dir() else path.parent
     return Result.read(folder) if path.exists() and (folder / FILE).exists() else None
@@ -138,24 +147,14 @@ def find_results(settings: Settings, context: Context, latest: int) -> dict[str,
 def _results_of(
     reference: str | None, settings: Settings, context: Context, latest: int
 ) -> Iterator[tuple[str, Result]]:
-    if reference and not (run_id := run_id_of(reference, settings)):
+    run_id = run_id_of(reference, settings) if reference else None
+    if reference and not run_id:
         folder = Path(reference).expanduser().absolute()
         if (folder / SWEEP_FILE).exists():
             yield from results_in(folder).items()
         else:
             yield folder.name, require_result(reference, settings, context)
         return
-    client = sources.client(store_of(settings), existing=True)
-    if reference:
-        parent = client.get_run(run_id)
-        query = f"tags.mlflow.parentRunId = '{parent.info.run_id}'"
-        runs = client.search_runs([parent.info.experiment_id], query, max_results=5000) or [parent]
-    else:
-        name = settings.tracking.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "trtflow")
-        experiment = client.get_experiment_by_name(name)
-        runs = (
-            client.search_runs([experiment.experiment_id], max_results=latest) if experiment else []
-        )
-    for run in runs:
-        if "trtflow.status" in run.data.tags:
-            yield run.info.run_name, require_result(run.info.run_id, settings, context)
+    runs = _ask_mlflow("recorded_runs", settings, run_id, settings.tracking.experiment, latest)
+    for each, name in runs.items():
+        yield name, require_result(each, settings, context)

@@ -32,9 +32,7 @@ def recorded_data(
 
     def fetch(uri: str) -> tuple[str, str]:
         if sources.is_mlflow(uri):
-            uri = str(
-                sources.fetch_mlflow(uri, context.cache.new_folder(), lookup.store_of(settings))
-            )
+            uri = str(lookup.fetch(uri, settings, context))
         elif not settings.data and not Path(uri).exists():
             # It may be a function's name, and only the user can ask for code to be run.
             raise TrtflowError("it is not a file or folder here")

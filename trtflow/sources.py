@@ -115,3 +115,20 @@ def run_id_of(uri: str, store: str) -> str | None:
     with _fetching(uri, store) as client:
         found = _registered(client, uri)
     return str(found[0].run_id) if found else None
+
+
+def recorded_runs(
+    parent: str | None, experiment: str | None, latest: int, store: str
+) -> dict[str, str]:
+    """Names by id: a run's children or else itself; without a run, an experiment's latest."""
+    with _fetching(parent or "the latest runs", store) as client:
+        if parent:
+            run = client.get_run(parent)
+            query = f"tags.mlflow.parentRunId = '{run.info.run_id}'"
+            runs = client.search_runs([run.info.experiment_id], query, max_results=5000) or [run]
+        else:
+            found = client.get_experiment_by_name(
+                experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "trtflow")
+            )
+            runs = client.search_runs([found.experiment_id], max_results=latest) if found else []
+    return {run.info.run_id: run.info.run_name for run in runs if "trtflow.status" in run.data.tags}

@@ -36,7 +36,7 @@ class Stopped(Crashed):
 class Worker:
     """Runs `module.function` targets one at a time. It never outlives its parent."""
 
-    def __init__(self) -> None:
+    def __init__(self, **variables: str) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-c", _START, *(os.path.realpath(path) for path in sys.path)],
@@ -44,7 +44,7 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=self._output,
             # As NumPy is imported, each of its threads would spin for a while, in every worker.
-            env={"OPENBLAS_THREAD_TIMEOUT": "4"} | os.environ,
+            env={"OPENBLAS_THREAD_TIMEOUT": "4"} | os.environ | variables,
             start_new_session=True,  # Ctrl-C is for the parent, which decides what stops
         )
         self._messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()

@@ -1,10 +1,11 @@
 """What an engine is held to, and whether it holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from trtflow.artifacts import Validation
+from trtflow.flow.errors import listed
 from trtflow.flow.typed import locate
 
 TOLERANCES = {"fp32": 0.005, "fp16": 0.01, "bf16": 0.05}
@@ -13,6 +14,17 @@ BUILT_IN_METRICS = ("top1", "cosine")
 
 def metric_function(name: str) -> Callable[..., Any]:
     return locate(f"trtflow.measure.metrics.{name}" if name in BUILT_IN_METRICS else name)
+
+
+def explanations(operators: Collection[str]) -> Iterator[str]:
+    """Why a model with these operators may miss any tight budget, however right its engine."""
+    if drawn := [op for op in operators if op.startswith("Random")]:
+        yield f"It draws random numbers ({listed(drawn)}). Give `data` that turns that noise off."
+    if "DynamicQuantizeLinear" in operators:
+        yield (
+            "It quantizes as it runs, so the least rounding changes its result. Build the model that"
+            " it came from with precision=int8, or raise validate.tolerance."
+        )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """How far an output is from its reference. docs/validation.md gives the reasons for each rule."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -122,13 +123,15 @@ def _small_groups(
     exponents = squares.reshape(-1).view(np.int64) >> 52
     counts = np.bincount(exponents)
     present = np.flatnonzero(counts[1:]) + 1
-    below, gaps = np.cumsum(counts[present])[:-1], (np.diff(present) - 1) / 2  # in factors of two
-    for top in present[:-1][(gaps >= 3) & (gaps * below >= 17)]:
-        small = exponents <= top
-        yield (
-            math.sqrt(squares.reshape(-1)[small].mean()),
-            math.sqrt(misses.reshape(-1)[small].mean()),
-        )
+    below = 0  # since the last such gap: those under it say nothing of the next
+    for top, above in itertools.pairwise(present.tolist()):
+        below, gap = below + counts[top], (above - top - 1) / 2  # in factors of two
+        if gap >= 3 and gap * below >= 17:
+            below, small = 0, exponents <= top
+            yield (
+                math.sqrt(squares.reshape(-1)[small].mean()),
+                math.sqrt(misses.reshape(-1)[small].mean()),
+            )
 
 
 def closest(got: np.ndarray, reference: np.ndarray, other: np.ndarray) -> np.ndarray:

@@ -5,6 +5,8 @@ shape earns one by recurring. Until then it goes to a general slot. When the poo
 displaces only one that is far less used.
 """
 
+import ctypes
+import platform
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -104,6 +106,8 @@ class Pool:
                 idle.append(slot)
                 return
         slot.close()
+        if slot.binds >= _MOST_BINDS:
+            _trim_heap()
 
     def dedicate(self, shapes: Shapes, profile: int | None, count: int = 1) -> None:
         """Give these shapes `count` dedicated slots now, as far as the bounds allow."""
@@ -199,3 +203,9 @@ class Pool:
             self._engine = None
             lists = [*self._general.values(), *(demand.idle for demand in self._served.values())]
         self._close(self._evicted, *lists)
+
+
+def _trim_heap() -> None:
+    """glibc keeps what a context has freed, in pieces that the next one does not all reuse."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

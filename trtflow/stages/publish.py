@@ -1,7 +1,7 @@
 from trtflow import lookup
 from trtflow.artifacts import Context, Description, Settings
 from trtflow.flow.errors import TrtflowError
-from trtflow.tracking.tracker import Tracker
+from trtflow.tracking import tracker
 
 
 def publish(settings: Settings, context: Context) -> Description:
@@ -15,5 +15,5 @@ def publish(settings: Settings, context: Context) -> Description:
         raise TrtflowError(
             f"{settings.engine} has no engine in MLflow. Record it there:  pipeline=upload run=FOLDER"
         )
-    uri = Tracker().register(lookup.store_of(settings), record.mlflow.run_id, settings.register)
+    uri = tracker.register(lookup.store_of(settings), record.mlflow.run_id, settings.register)
     return Description({"registered": uri})

@@ -6,22 +6,22 @@ from trtflow.artifacts import Description, Settings
 from trtflow.flow.errors import TrtflowError
 from trtflow.report.ranking import rank
 from trtflow.result import FILE, SWEEP_FILE
+from trtflow.tracking import tracker
 from trtflow.tracking.destination import Destination
-from trtflow.tracking.tracker import Tracker
 
 
 def upload(settings: Settings) -> Description:
     """Record the folder that `run` names, a run's or a sweep's, in MLflow."""
     folder, to = Path(settings.run or "").expanduser().absolute(), Destination.of(settings)
     if settings.run and (folder / FILE).exists():
-        tracked = Tracker().record(to, folder)
+        tracked = tracker.record(to, folder)
         if (folder / SWEEP_FILE).exists():  # a tuning run's trials
-            Tracker().call("children.settle", replace(to, log_engines="none"), folder, None)
+            tracker.settle(replace(to, log_engines="none"), folder)
     elif settings.run and (folder / SWEEP_FILE).exists():
         rows = rank(lookup.results_in(folder), settings.objective)
         best = next((row.result.folder for row in rows if row.best), None)
         status = "FAILED" if any(row.result.error for row in rows) else "FINISHED"
-        tracked = Tracker().call("children.close_parent", to, folder, best, status, "")
+        tracked = tracker.close_parent(to, folder, best, status, "")
     else:
         raise TrtflowError("say which folder, one with a result.json or a sweep.json:  run=FOLDER")
     return Description({"MLflow run": tracked.run_id, "store": tracked.tracking_uri})

@@ -9,7 +9,7 @@ from trtflow.artifacts import Context, Engine, Model, Network, Settings, Skipped
 from trtflow.backends import gpu
 from trtflow.flow.errors import Rejected, TrtflowError, listed
 from trtflow.graph.facts import content_hash, facts_of, versions
-from trtflow.measure.budget import TOLERANCES, Budget, metric_function
+from trtflow.measure.budget import TOLERANCES, Budget, explanations, metric_function
 
 MetricName = Annotated[str, AfterValidator(lambda name: metric_function(name) and name)]
 
@@ -109,12 +109,7 @@ def validate(
             held_back=held_back,
         )
         if breaches := budget.breaches(validation):
-            if drawn := [
-                op for op in facts_of(model.path, context).operators if op.startswith("Random")
-            ]:
-                breaches.append(
-                    f"It draws random numbers ({listed(drawn)}). Give `data` that turns that noise off."
-                )
+            breaches += explanations(facts_of(model.path, context).operators)
             evidence = replace(validation, passed=False, samples=data.origin if data else None)
             raise Rejected(
                 "the engine does not match the model:\n  " + "\n  ".join(breaches), evidence

@@ -11,8 +11,8 @@ from trtflow.result import FILE, Failure
 from trtflow.sweeps import launching
 from trtflow.sweeps.task import Task, record_failure
 from trtflow.sweeps.variants import Variant
+from trtflow.tracking import tracker
 from trtflow.tracking.destination import Destination
-from trtflow.tracking.tracker import Tracker
 
 
 def variant_of(number: int, name: str, overrides: Sequence[str]) -> tuple[Variant, Settings | None]:
@@ -63,8 +63,7 @@ class Batch:
 
     def _record(self, variant: Variant) -> None:
         if self.to:
-            Tracker().send(
-                "children.record_later",
+            tracker.record_child(
                 self.to,
                 self.folder,
                 variant.folder(self.folder),

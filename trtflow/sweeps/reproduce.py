@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from trtflow import lookup, provenance, sources
+from trtflow import lookup, provenance
 from trtflow.artifacts import (
     Benchmark,
     Context,
@@ -122,7 +122,7 @@ def _stored_table(record: Result, settings: Settings, context: Context) -> dict[
     table = record.folder / tables.FILE
     if not table.exists() and record.mlflow:
         uri = f"runs:/{record.mlflow.run_id}/{tables.FILE}"
-        table = sources.fetch_mlflow(uri, context.cache.new_folder(), lookup.store_of(settings))
+        table = lookup.fetch(uri, settings, context)
     return {"table": str(table), "native_table": None}
 
 

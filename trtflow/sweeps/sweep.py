@@ -15,6 +15,7 @@ from trtflow.entry.compose import compose
 from trtflow.entry.job import Job, new_folder, settings_from
 from trtflow.entry.workspace import workspace
 from trtflow.flow.errors import TrtflowError
+from trtflow.mlflow_worker import mlflow_worker
 from trtflow.report import files as report_files
 from trtflow.report.live import SweepView
 from trtflow.report.ranking import rank
@@ -22,8 +23,7 @@ from trtflow.result import Result, Results
 from trtflow.sweeps import launching
 from trtflow.sweeps.batch import Batch, variant_of
 from trtflow.sweeps.variants import SweepRecord, expand
-from trtflow.tracking import hook
-from trtflow.tracking.tracker import Tracker
+from trtflow.tracking import hook, tracker
 
 
 def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
@@ -36,7 +36,7 @@ def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
             return _resume_search(folder, record, quiet)
         settings = _settings(record)
     else:
-        Tracker.start_early(words)
+        mlflow_worker.start_early(words)
         record, settings = _compose(words)
         folder = new_folder(settings.output_dir)
         record.write(folder)
@@ -129,7 +129,7 @@ def _run(folder: Path, record: SweepRecord, settings: Settings, quiet: bool) -> 
         o.partition("=")[0] for o in record.overrides if parse(o).is_sweep_override()
     )
     if batch.to:
-        Tracker().begin(batch.to, folder, name.strip())
+        tracker.begin(batch.to, folder, name.strip())
     interrupted = False
     try:
         with view:
@@ -150,9 +150,7 @@ def _run(folder: Path, record: SweepRecord, settings: Settings, quiet: bool) -> 
             else "FINISHED"
         )
         try:
-            tracked = Tracker().call(
-                "children.close_parent", batch.to, folder, best, status, command
-            )
+            tracked = tracker.close_parent(batch.to, folder, best, status, command)
         except TrtflowError as error:
             notes.append(hook.not_recorded(batch.to, folder, error))
     if batch.to and settings.register and not interrupted:

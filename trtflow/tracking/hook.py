@@ -10,8 +10,8 @@ from trtflow.artifacts import Settings
 from trtflow.flow.errors import TrtflowError
 from trtflow.flow.hooks import Hook
 from trtflow.result import Failure, Result
+from trtflow.tracking import tracker
 from trtflow.tracking.destination import Destination, run_name
-from trtflow.tracking.tracker import Tracker
 
 
 class MLflowHook(Hook):
@@ -19,11 +19,11 @@ class MLflowHook(Hook):
         self._to, self._register = Destination.of(settings), settings.register
 
     def run_started(self, folder: Path, config: Mapping[str, Any]) -> None:
-        Tracker().begin(self._to, folder, run_name(config))
+        tracker.begin(self._to, folder, run_name(config))
 
     def run_finished(self, folder: Path) -> None:
         try:
-            Tracker().record(self._to, folder)
+            tracker.record(self._to, folder)
         except TrtflowError as error:
             result = Result.read(folder)
             replace(
@@ -40,7 +40,7 @@ def register(to: Destination, result: Result, name: str) -> Result:
     try:
         if not result.mlflow:
             raise TrtflowError("the run is not in MLflow. Upload it, then use pipeline=register.")
-        uri = Tracker().register(to.store, result.mlflow.run_id, name)
+        uri = tracker.register(to.store, result.mlflow.run_id, name)
         result = replace(result, mlflow=replace(result.mlflow, registered=uri))
     except TrtflowError as error:
         result = replace(result, error=Failure("register", str(error)))

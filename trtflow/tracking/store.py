@@ -1,10 +1,8 @@
 """Opening an MLflow store and its experiments. Runs in the tracking worker."""
 
 import functools
-import gc
 import getpass
 import os
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,21 +13,6 @@ from trtflow import sources
 from trtflow.flow.digest import digest
 from trtflow.flow.errors import TrtflowError
 from trtflow.tracking.destination import Destination
-
-
-def prepare() -> None:
-    # MLflow's own default is to retry a server that is down for over four minutes.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
-    # Recording needs none of these, and mlflow-skinny runs without them. They double the import.
-    unneeded = {"numpy", "pandas", "pyarrow", "scipy"} - sys.modules.keys()
-    sys.modules.update(dict.fromkeys(unneeded))  # type: ignore[arg-type]
-    gc.set_threshold(100_000)  # the imports make many objects, and no garbage
-    try:
-        import mlflow  # noqa: F401
-    finally:
-        for name in unneeded:
-            del sys.modules[name]
 
 
 def lock(store: str, purpose: str = "store") -> FileLock:

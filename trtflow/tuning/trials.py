@@ -15,7 +15,7 @@ from trtflow.flow.errors import TrtflowError
 from trtflow.result import SWEEP_FILE, Result
 from trtflow.sweeps.batch import Batch
 from trtflow.sweeps.variants import SweepRecord, Variant
-from trtflow.tracking.tracker import Tracker
+from trtflow.tracking import tracker
 from trtflow.tuning.space import Candidate, Target
 
 
@@ -157,6 +157,6 @@ class Trials:
     def close(self) -> None:
         if to := self._batch.to:
             try:
-                Tracker().call("children.settle", to, self.folder, None)
+                tracker.settle(to, self.folder)
             except TrtflowError as error:
                 self._context.warn(f"the trials are not in MLflow: {error}")

@@ -46,7 +46,7 @@ class TensorRT:
     def start_builder(self) -> None:
         """Have a worker ready, if this build can take a shared one."""
         if not (spare or self._plugins or library.needs_gpu(self.library, BuildOptions())):
-            worker = Worker()
+            worker = _without_gpu()
             worker.send(f"{__package__}.builder.load", self.library.name)
             spare.append(worker)
 
@@ -110,12 +110,18 @@ _MOST_SPARE_BYTES = 7e8
 forget_after_fork(spare.clear)
 
 
+def _without_gpu() -> Worker:
+    """RTX's builder needs none, but opens one that it sees: a second, and half a gigabyte."""
+    return Worker(CUDA_VISIBLE_DEVICES="")
+
+
 @contextmanager
 def _worker(*, shared: bool) -> Iterator[Worker]:
     worker = None
     with suppress(IndexError):
         worker = spare.pop() if shared else None
-    worker = worker if worker and worker.alive else Worker()
+    if not (worker and worker.alive):
+        worker = _without_gpu() if shared else Worker()
     worker.clear_output()
     try:
         yield worker
