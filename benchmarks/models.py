@@ -14,6 +14,7 @@ IMAGE_MODELS = {
     "resnet18": "resnet18",
     "vit": "vit_small_patch16_224",
     "mobilenet": "mobilenetv3_large_100",
+    "mixer": "mixer_s32_224",
 }
 
 
@@ -22,7 +23,10 @@ def image_model(name):
 
     # timm zeroes each block's last scale, which would let a builder drop whole branches.
     options = {"zero_init_last": False} if name.startswith("resnet") else {}
-    return timm.create_model(IMAGE_MODELS[name], **options), {"x": torch.randn(2, 3, 224, 224)}
+    model = timm.create_model(IMAGE_MODELS[name], **options)
+    if name == "mixer":  # whose head starts as zeros
+        model.head.reset_parameters()
+    return model, {"x": torch.randn(2, 3, 224, 224)}
 
 
 class Bert(torch.nn.Module):

@@ -1,6 +1,6 @@
 """Twelve ResNet-50 variants, built and validated, beside `polygraphy run --trt --onnxrt`.
 
-    python benchmarks/sweeps.py FOLDER [--serial]
+    python benchmarks/sweeps.py FOLDER [--again]
 
 Polygraphy's fp16 variants get a model that is converted beforehand, outside its time. It checks
 one shape of each engine; trtflow checks min, opt and max. The floor is what no tool can leave out:
@@ -8,6 +8,9 @@ twelve processes that only load the finished plans and run each once, at opt.
 
 The driver keeps compiled kernels outside the output folder. Each contender has such a cache of its
 own, and runs first with it empty, and then with it filled.
+
+With --again: the sweep a second time, beside Polygraphy one after another. That gets the driver's
+cache as trtflow has filled it.
 """
 
 import itertools
@@ -50,20 +53,23 @@ def main(folder):
     peers = [polygraphy(*each) for each in itertools.product((model, half), RANGES)]
     batches = ",".join(f"[{low},{opt},{high}]" for low, opt, high in RANGES)
     ours = [*TRTFLOW, "-m", f"model={model}", "precision=fp32,fp16", f"+dims.batch={batches}"]
+    ours.append("~stages.benchmark")
 
-    def timed(who, what, every, at_once=12):
-        commands(f"{who}, {what}", every, at_once, CUDA_CACHE_PATH=str(work / who))
+    def timed(who, what, every):
+        commands(f"{who}, {what}", every, 12, CUDA_CACHE_PATH=str(work / who))
 
+    if "--again" in sys.argv:
+        for what in ("from an empty folder", "again", "again"):
+            timed("trtflow", what, [[*ours, f"output_dir={work}/outputs"]])
+        for number, peer in enumerate(peers):
+            commands(f"Polygraphy, variant {number}", [peer], CUDA_CACHE_PATH=str(work / "trtflow"))
+        return
     for state in ("empty", "filled"):
-        sweep = [*ours, "~stages.benchmark", f"output_dir={work / state}"]
-        timed("trtflow", f"driver's cache {state}", [sweep])
+        timed("trtflow", f"driver's cache {state}", [[*ours, f"output_dir={work / state}"]])
         timed("Polygraphy", f"at once, driver's cache {state}", peers)
         plans = (work / state).glob("2*/*/*/model.engine")
         floor = [[sys.executable, "-c", LOAD_AND_RUN, plan] for plan in plans]
         timed("the floor", f"{len(floor)} plans, driver's cache {state}", floor)
-    timed("trtflow", "again", [sweep])
-    if "--serial" in sys.argv:
-        timed("Polygraphy", "one after another, driver's cache filled", peers, 1)
 
 
 if __name__ == "__main__":

@@ -54,8 +54,9 @@ def compare(folder, name):
             )
         for batch in (1, 32):
             inputs = sample(name, batch)
-            for call in list(contenders.values()) * 12:
-                call(inputs)
+            with gpu.find(0).quiet().working():
+                for call in list(contenders.values()) * 12:
+                    call(inputs)
             with gpu.find(0).quiet().alone():
                 ms = medians(
                     {key: lambda call=call, x=inputs: call(x) for key, call in contenders.items()}

@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 
 import graphs
 import trtflow
-from conftest import RIGHT, cli, free_port, mlflow_server, run, statuses
+from conftest import QUICK, RIGHT, cli, free_port, mlflow_server, run, statuses
 from trtflow.manifest import open_engine
 from trtflow.result import Result
 from trtflow.runtime import cuda
@@ -159,3 +159,19 @@ def test_the_gpu_is_out_of_memory(megabytes_left):
     assert caught.value.result.error.transient
     again = run(model)
     assert again.status == "verified" and statuses(again)["build"] == "cached"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("operator", ["GRU", "RNN"])
+def test_kernels_that_never_compile_are_a_failed_stage(operator):
+    gates = 3 if operator == "GRU" else 1
+    model = graphs.write(
+        f"""(float[3,1,2] x, float[2,{5 * gates},2] w, float[2,{5 * gates},5] r)
+            => (float[3,2,1,5] y, float[2,1,5] h) {{
+            y, h = {operator}<direction="bidirectional", hidden_size=5>(x, w, r) }}"""
+    )
+    done = cli(model, "tensorrt.compile_timeout=20", "tracking.enabled=false", *QUICK)
+    if operator == "GRU" and "RTX 1.6" in done.stderr:
+        assert "did not finish in 20 s" in done.stderr and "has GRU" in done.stderr
+    else:
+        assert "verified: fp32" in done.stdout and done.returncode == 0

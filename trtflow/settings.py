@@ -38,6 +38,11 @@ class TensorRT:
         "rtx or standard; by default standard where it is installed.",
     ] = None
     plugins: Annotated[tuple[Path, ...], "Shared libraries with TensorRT plugins."] = ()
+    compile_timeout: Annotated[
+        float | None,
+        Field(gt=0),
+        "RTX: seconds for the kernels of a model with a loop to compile; 30, and 1 for every 4 nodes.",
+    ] = None
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,14 @@ def benchmark(
         raise Skipped("there is no GPU")
     from trtflow.measure import runners, timing
     from trtflow.measure.cases import batch_size, cases_for
+    from trtflow.measure.trial_run import require_compiles
 
     if layers and not device:
         context.warn("benchmark.layers: ONNX Runtime's layers are not timed.")
     cases = cases_for(model, engine.manifest.inputs, engine.profiles, settings, context)
     with ExitStack() as stack:
         with device.quiet().working() if device else nullcontext():
+            require_compiles(engine, cases, settings, context)
             loaded = stack.enter_context(runners.open_engine(engine, settings))
             calls = []
             for corner in timing.shapes_to_time(loaded, at, shapes):

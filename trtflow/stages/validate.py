@@ -65,6 +65,7 @@ def validate(
         from trtflow.measure import runners
         from trtflow.measure.cases import cases_for
         from trtflow.measure.reference import Reference
+        from trtflow.measure.trial_run import require_compiles
         from trtflow.measure.validation import Runner, compare
 
         cases = cases_for(
@@ -75,6 +76,7 @@ def validate(
             raise Skipped(f"there is no GPU, and {refusal}")
         runner: AbstractContextManager[Runner]
         if graph is None:
+            require_compiles(engine, cases, settings, context)
             runner = runners.OnEngine(engine, settings, context)
         elif graph == model.path and not manifest.precision.endswith(
             "16"
