@@ -281,6 +281,10 @@ class Manifest:
         return None
 
     @property
+    def is_calibrated(self) -> bool:
+        return bool(self.conversion and self.conversion.calibrated)
+
+    @property
     def is_plain(self) -> bool:
         """Whether the file is one that its library reads without trtflow."""
         return not (self.partition or self.sealed)

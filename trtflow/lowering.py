@@ -27,12 +27,8 @@ class Lowering:
         *,
         calibrates: bool,
     ) -> None:
-        self._path, self._profiles, self._settings, self._context = (
-            network.path,
-            profiles,
-            settings,
-            context,
-        )
+        self._path, self._profiles = network.path, profiles
+        self._settings, self._context = settings, context
         self.calibrates = calibrates
         cases = cases_for(
             model,

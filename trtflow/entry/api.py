@@ -36,7 +36,7 @@ def run_job(job: Job, folder: Path, *, quiet: bool, hooks: Iterable[Hook] = ()) 
         mlflow_worker.start()
         attached.insert(0, MLflowHook(job.settings))
     if not quiet:
-        from trtflow.report.terminal import TerminalHook
+        from trtflow.report.progress import TerminalHook
 
         attached.append(TerminalHook())
     result = execute(job, folder, attached)

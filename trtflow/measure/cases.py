@@ -82,14 +82,8 @@ class Cases:
         seed: int,
         roles: tuple[str, ...],
     ) -> None:
-        self.roles = roles
-        self.model, self.domains, self.profiles, self.data, self.seed = (
-            model,
-            domains,
-            profiles,
-            data,
-            seed,
-        )
+        self.model, self.domains, self.profiles = model, domains, profiles
+        self.data, self.seed, self.roles = data, seed, roles
         self.inputs = typed_inputs(model, built)
         self.axes = batch_axes(self.inputs)
 

@@ -1,24 +1,16 @@
-"""A run in the terminal: progress while it works, then a short summary."""
+"""Consoles, tables and lines that runs and sweeps share."""
 
 import shlex
-import threading
-import time
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
-from rich.live import Live
-from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from trtflow.artifacts import Benchmark, Conversion, Description, Timing, Validation, spell_shapes
-from trtflow.flow.errors import listed
-from trtflow.flow.hooks import Hook, StageRecord
-from trtflow.result import Result, Tracked
+from trtflow.artifacts import Timing
+from trtflow.result import Tracked
 
 STYLES = {"verified": "green", "unverified": "yellow", "failed": "red", "skipped": "dim"}
-_LONG = 3.0
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -40,71 +32,8 @@ def table(
     return made
 
 
-class TerminalHook(Hook):
-    def __init__(self) -> None:
-        self._out = console()
-        self._live: Live | None = None
-        self._timer: threading.Timer | None = None
-        self._name = self._detail = ""
-
-    def stage_started(self, name: str) -> None:
-        self._name, self._detail, started = name, "", time.monotonic()
-        if not self._out.is_terminal:
-            self._timer = threading.Timer(_LONG, self._out.print, [f"{name:<10} working"])
-            self._timer.start()
-            return
-        spinner = Spinner("dots")
-
-        def render() -> Spinner:
-            spinner.update(text=Text(f"{name} {time.monotonic() - started:.0f} s  {self._detail}"))
-            return spinner
-
-        self._live = Live(console=self._out, get_renderable=render, transient=True)
-        self._live.start()
-
-    def progress(self, text: str) -> None:
-        self._detail = text
-
-    def stage_finished(self, record: StageRecord) -> None:
-        if self._live:
-            self._live.stop()
-        if self._timer:
-            self._timer.cancel()
-        detail = record.reason if record.status == "skipped" else f"{record.seconds:.2f} s"
-        line = f"{record.name:<10} {record.status:<8} {detail}"
-        self._out.print(line, style=STYLES.get(record.status))
-
-    def run_finished(self, folder: Path) -> None:
-        summarize(Result.read(folder))
-
-
-def summarize(result: Result) -> None:
-    out = console()
-    for part in (
-        *_description(result.description),
-        *_conversion(result.conversion),
-        *_partition(result),
-        *_validation(result.validation),
-        *_benchmark(result.benchmark, with_layers=not result.partition),
-    ):
-        out.print()
-        out.print(part, soft_wrap=False) if isinstance(part, Table) else out.print(part)
-    out.print()
-    for warning in result.warnings:
-        out.print(f"warning: {warning}", style="yellow")
-    if engine := result.engine:
-        out.print(
-            f"{result.status}: {engine.precision} engine for {engine.library}",
-            style=STYLES[result.status],
-        )
-        out.print(f"engine:  {engine.path}  ({engine.bytes / 1e6:.1f} MB)")
-    elif not result.description:
-        out.print(f"folder:  {result.folder}")
-    if result.mlflow:
-        out.print(mlflow_lines(result.mlflow))
-    if engine and result.status == "unverified":
-        cause = "This engine has not run. " if not result.benchmark else ""
-        out.print(f"{cause}To verify it on a GPU:\n  {_verify_command(result)}")
+def ms(timing: Timing | None) -> str:
+    return f"{timing.median:.3f} ±{(timing.ci_high - timing.ci_low) / 2:.3f}" if timing else "-"
 
 
 def mlflow_lines(tracked: Tracked) -> str:
@@ -114,125 +43,3 @@ def mlflow_lines(tracked: Tracked) -> str:
     )
     registered = f"\nmodel:   {tracked.registered}" if tracked.registered else ""
     return f"MLflow:  run {tracked.run_id}\n  {view}{registered}"
-
-
-def _verify_command(result: Result) -> str:
-    words = ["python", "-m", "trtflow", "pipeline=verify"]
-    tracked = result.mlflow
-    if tracked and tracked.model_uri:
-        words += [f"engine=runs:/{tracked.run_id}", f"tracking.uri={tracked.tracking_uri}"]
-    if not (tracked and tracked.model_uri and tracked.tracking_uri.startswith("http")):
-        words[4:] = [f"engine={result.folder}"]  # a local store does not travel; a folder does
-    asked = (result.config.get("stages") or {}).get("validate") or {}
-    words += [
-        f"validate.{key}={value}"
-        for key, value in asked.items()
-        if key.startswith("metric") and value is not None
-    ]
-    if result.data and not Path(result.data.uri).exists():
-        words.append(f"data={result.data.uri}")
-    return shlex.join(words)
-
-
-def _description(description: Description | None) -> Iterable[Table]:
-    if description:
-        yield table(("", ""), description.facts.items())
-    if description and description.outputs:
-        yield table(
-            ("", "index", "name", "type", "shape", ""),
-            (
-                (mode, str(t.index), t.name, t.dtype, t.spelled, "shape tensor" * t.is_shape_tensor)
-                for mode, tensors in (
-                    ("input", description.inputs),
-                    ("output", description.outputs),
-                )
-                for t in tensors
-            ),
-        )
-
-
-def shares(found: Mapping[str, float]) -> str:
-    return ", ".join(f"{share:.1%} {name}" for name, share in found.items()) or "none"
-
-
-def _conversion(conversion: Conversion | None) -> Iterable[str]:
-    if conversion:
-        lines = [
-            f"weights: {shares(conversion.weights)}; arithmetic: {shares(conversion.arithmetic)}"
-        ]
-        if conversion.kept:
-            lines.append(f"kept higher: {listed((each.node for each in conversion.kept), 8)}")
-        yield "\n".join(lines)
-
-
-def _partition(result: Result) -> Iterable[Table]:
-    layers = result.benchmark.main.layers or () if result.benchmark else ()
-    total = sum(layer.ms for layer in layers)
-    times = {layer.nodes: f"{layer.ms / total:.0%}" for layer in layers}
-    if result.partition:
-        rows = (
-            (
-                part.backend,
-                listed(part.refused or part.nodes, 4),
-                str(len(part.nodes)),
-                times.get(part.nodes, "-"),
-            )
-            for part in result.partition
-        )
-        yield table(("runs on", "nodes", "count", "of the time"), rows, right_from=2)
-
-
-def _validation(validation: Validation | None) -> Iterable[Table | str]:
-    if not validation:
-        return
-    where = validation.gpu or "the CPU"
-    metric = (
-        f"; {validation.metric} {validation.metric_value:.6g}"
-        if validation.metric_value is not None
-        else ""
-    )
-    calls = sum(case.calls for case in validation.cases)
-    yield f"checked on {where}: {calls} calls, {validation.data} samples, tolerance {validation.tolerance:g}{metric}"
-    yield table(
-        ("output", "worst sample", "error", "relative L2", "largest", "cosine"),
-        (
-            (
-                o.name,
-                o.worst_sample,
-                f"{o.error:.2g}",
-                f"{o.relative_l2:.2g}",
-                f"{o.max_abs:.2g}",
-                f"{o.cosine:.6f}",
-            )
-            for o in sorted(validation.outputs, key=lambda output: -output.error)[:10]
-        ),
-        right_from=2,
-    )
-
-
-def ms(timing: Timing | None) -> str:
-    return f"{timing.median:.3f} ±{(timing.ci_high - timing.ci_low) / 2:.3f}" if timing else "-"
-
-
-def _benchmark(benchmark: Benchmark | None, *, with_layers: bool) -> Iterable[Table]:
-    if not benchmark:
-        return
-    yield table(
-        (f"on {benchmark.device}", "GPU ms", "latency ms", "p99", "samples/s"),
-        (
-            (
-                spell_shapes(p.shapes),
-                ms(p.gpu_ms),
-                ms(p.latency_ms),
-                f"{p.latency_ms.p99:.3f}",
-                f"{p.throughput:,.0f}",
-            )
-            for p in benchmark.points
-        ),
-        right_from=1,
-    )
-    if with_layers and (layers := benchmark.main.layers):
-        rows = (
-            (listed(layer.nodes or [layer.name], 3), f"{layer.ms:.4f}") for layer in layers[:10]
-        )
-        yield table(("slowest layers", "ms"), rows, right_from=1)

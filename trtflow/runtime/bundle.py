@@ -92,6 +92,10 @@ class BundledEngine(LoadedEngine):
             for number, (part, ms) in enumerate(zip(self._parts, times, strict=True))
         ]
 
+    @property
+    def held_back(self) -> int:
+        return sum(step.engine.held_back for step in self._steps if step.engine)
+
     def serialize(self) -> bytes:
         return self._content
 

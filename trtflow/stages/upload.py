@@ -20,7 +20,7 @@ def upload(settings: Settings) -> Description:
     elif settings.run and (folder / SWEEP_FILE).exists():
         rows = rank(lookup.results_in(folder), settings.objective)
         best = next((row.result.folder for row in rows if row.best), None)
-        status = "FAILED" if any(row.result.error for row in rows) else "FINISHED"
+        status = tracker.status_of(row.result for row in rows)
         tracked = tracker.close_parent(to, folder, best, status, "")
     else:
         raise TrtflowError("say which folder, one with a result.json or a sweep.json:  run=FOLDER")

@@ -1,15 +1,14 @@
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from trtflow.artifacts import Context, Engine, Model, Network, Settings, Skipped, Validation
+from trtflow.artifacts import Context, Engine, Model, Network, Settings, Validation
 from trtflow.backends import gpu
-from trtflow.flow.errors import Rejected, TrtflowError, listed
-from trtflow.graph.facts import content_hash, facts_of, versions
-from trtflow.measure.budget import TOLERANCES, Budget, explanations, metric_function
+from trtflow.flow.errors import TrtflowError, listed
+from trtflow.graph.facts import content_hash, versions
+from trtflow.measure.budget import TOLERANCES, Budget, metric_function
 
 MetricName = Annotated[str, AfterValidator(lambda name: metric_function(name) and name)]
 
@@ -58,65 +57,10 @@ def validate(
         graph = network.path if network else None
     data = data_of(settings, context)
 
-    calibrated = bool(manifest.conversion and manifest.conversion.calibrated)
-
     def check(_: Path) -> Validation:
-        from trtflow.graph.session import CannotRun
-        from trtflow.measure import runners
-        from trtflow.measure.cases import cases_for
-        from trtflow.measure.reference import Reference
-        from trtflow.measure.trial_run import require_compiles
-        from trtflow.measure.validation import Runner, compare
+        from trtflow.measure import checking
 
-        cases = cases_for(
-            model, manifest.inputs, engine.profiles, settings, context, calibrated=calibrated
-        )
-        reference = Reference(model, context)
-        if graph and (refusal := reference.refusal):
-            raise Skipped(f"there is no GPU, and {refusal}")
-        runner: AbstractContextManager[Runner]
-        if graph is None:
-            require_compiles(engine, cases, settings, context)
-            runner = runners.OnEngine(engine, settings, context)
-        elif graph == model.path and not manifest.precision.endswith(
-            "16"
-        ):  # one run serves both sides
-            runner = nullcontext(lambda case: [reference.run(case.inputs)])
-        else:
-            runner = nullcontext(runners.on_cpu(graph, context))
-        with device.quiet().working() if device else nullcontext(), runner as run:
-            found = compare(cases, reference, run, budget.tolerance, budget.function, context)
-            held_back = (
-                run.loaded.held_back if isinstance(run, runners.OnEngine) and run.loaded else 0
-            )
-        if not found.cases:
-            raise CannotRun(
-                f"{reference.refusal}\n  Give `data` with expected outputs as the reference."
-            )
-        validation = Validation(
-            ran_on="tensorrt" if device else "onnxruntime",
-            data="real" if data else "random",
-            passed=True,
-            error=found.error,
-            tolerance=budget.tolerance,
-            engine_sha256=engine.sha256,
-            outputs=found.outputs,
-            cases=found.cases,
-            unchecked=found.unchecked,
-            reference="data" if found.used_expected else "onnxruntime",
-            metric=metric,
-            metric_value=found.metric,
-            gpu=device.name if device else None,
-            seed=settings.seed,
-            held_back=held_back,
-        )
-        if breaches := budget.breaches(validation):
-            breaches += explanations(facts_of(model.path, context).operators)
-            evidence = replace(validation, passed=False, samples=data.origin if data else None)
-            raise Rejected(
-                "the engine does not match the model:\n  " + "\n  ".join(breaches), evidence
-            )
-        return validation
+        return checking.check(engine, model, graph, device, budget, settings, context)
 
     what = (
         engine.sha256,
@@ -124,15 +68,8 @@ def validate(
         engine.profiles,
         graph and content_hash(graph, context),
     )
-    against = (
-        model.sha256,
-        data,
-        settings.data_part,
-        calibrated,
-        settings.seed,
-        budget,
-        budget.function,
-    )
+    samples = (data, settings.data_part, manifest.is_calibrated, settings.seed)
+    against = (model.sha256, samples, budget, budget.function)
     validation = context.cached((what, against, device, manifest.library, versions()), check)
     if empty := [output.name for output in validation.outputs if not output.worst_sample]:
         context.warn(f"{listed(empty)} was empty in every call, so only its size was checked.")
@@ -146,4 +83,5 @@ def validate(
             f"unverified: nothing gives the right outputs at {', '.join(validation.unchecked)}. "
             "Add samples of those shapes, with expected outputs, to `data`."
         )
+    # The same samples may have had another path when this was cached.
     return replace(validation, samples=data.origin if data else None)

@@ -5,22 +5,17 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from trtflow import lookup
-from trtflow.artifacts import Context, Settings
-from trtflow.entry.api import run_job
-from trtflow.entry.arguments import as_typed, literal, parse, prepare
-from trtflow.entry.compose import compose
-from trtflow.entry.job import Job, new_folder, settings_from
-from trtflow.entry.workspace import workspace
+from trtflow.artifacts import Settings
+from trtflow.entry.arguments import as_typed, parse, prepare
+from trtflow.entry.job import new_folder, settings_from
 from trtflow.flow.errors import TrtflowError
 from trtflow.mlflow_worker import mlflow_worker
 from trtflow.report import files as report_files
 from trtflow.report.live import SweepView
 from trtflow.report.ranking import rank
 from trtflow.result import Result, Results
-from trtflow.sweeps import launching
+from trtflow.sweeps import launching, resuming
 from trtflow.sweeps.batch import Batch, variant_of
 from trtflow.sweeps.variants import SweepRecord, expand
 from trtflow.tracking import hook, tracker
@@ -29,11 +24,11 @@ from trtflow.tracking import hook, tracker
 def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
     """Run every combination of the overrides' values. A failed variant is a result like the rest."""
     words = prepare(overrides, multirun=True).overrides
-    if resumed := resume_folder(words):
+    if resumed := resuming.resume_folder(words):
         folder, record = resumed, SweepRecord.read(resumed)
-        _check_unchanged(folder, record)
+        resuming.check_unchanged(folder, record)
         if record.is_search:
-            return _resume_search(folder, record, quiet)
+            return resuming.resume_search(folder, record, quiet)
         settings = _settings(record)
     else:
         mlflow_worker.start_early(words)
@@ -41,27 +36,10 @@ def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
         folder = new_folder(settings.output_dir)
         record.write(folder)
     with (
-        exclusively(folder),
+        resuming.exclusively(folder),
         contextlib.chdir(record.directory if record.directory.exists() else "."),
     ):
         return _run(folder, record, settings, quiet)
-
-
-def resume_folder(overrides: Iterable[str]) -> Path | None:
-    words = list(overrides)
-    asked = [parse(word).value() for word in words if word.startswith("resume=")]
-    if not any(asked):
-        return None
-    if len(words) > 1:
-        raise TrtflowError("resume=FOLDER takes no other setting: it goes on as the sweep began.")
-    return Path(literal(asked[0])).expanduser().absolute()
-
-
-def exclusively(folder: Path) -> contextlib.AbstractContextManager[object]:
-    try:
-        return FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise TrtflowError(f"{folder} is still being run by another process.") from None
 
 
 def _compose(words: tuple[str, ...]) -> tuple[SweepRecord, Settings]:
@@ -79,37 +57,6 @@ def _compose(words: tuple[str, ...]) -> tuple[SweepRecord, Settings]:
         launching.launcher_config(words), valid[0], [v.config for v in variants]
     )
     return SweepRecord(words, Path.cwd(), variants), valid[0]
-
-
-def _check_unchanged(folder: Path, record: SweepRecord) -> None:
-    """Variants of two different models, or sets of samples, must not end in one ranking."""
-    from trtflow.measure.data import data_of
-
-    results = [result for result in lookup.results_in(folder).values() if result.model]
-    distinct = {(r.config["model"], r.config["data"], r.data is None): r for r in results}
-    for result in distinct.values():
-        settings = settings_from(result.config)
-        with (
-            contextlib.chdir(record.directory),
-            workspace(settings, folder, encrypts=result.encrypted) as cache,
-        ):
-            context = Context(folder, cache)
-            now = (
-                lookup.find_model(settings.model or lookup.DEMO, settings, context),
-                data_of(settings, context),
-            )
-        for then, found in zip((result.model, result.data), now, strict=True):
-            if then and found and then.sha256 != found.sha256:
-                raise TrtflowError(
-                    f"{then.uri} has changed since this sweep began. Start a new one."
-                )
-
-
-def _resume_search(folder: Path, record: SweepRecord, quiet: bool) -> Results:
-    saved = prepare([f"config={folder / '.hydra' / 'config.yaml'}"]).overrides
-    with exclusively(folder), contextlib.chdir(record.directory):
-        result = run_job(Job.of(compose(saved), record.overrides), folder, quiet=quiet)
-    return Results([result], folder, ["tune"], result, result.mlflow, ok=True)
 
 
 def _settings(record: SweepRecord) -> Settings:
@@ -142,13 +89,7 @@ def _run(folder: Path, record: SweepRecord, settings: Settings, quiet: bool) -> 
     best = next((row.result.folder for row in rows if row.best), None)
     notes, tracked = [], None
     if batch.to:
-        status = (
-            "KILLED"
-            if interrupted
-            else "FAILED"
-            if any(r.result.error for r in rows)
-            else "FINISHED"
-        )
+        status = "KILLED" if interrupted else tracker.status_of(row.result for row in rows)
         try:
             tracked = tracker.close_parent(batch.to, folder, best, status, command)
         except TrtflowError as error:

@@ -1,9 +1,10 @@
 """Asking MLflow's worker to record, close and register runs."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from trtflow.mlflow_worker import mlflow_worker
-from trtflow.result import Tracked
+from trtflow.result import Result, Tracked
 from trtflow.tracking.destination import Destination
 
 
@@ -25,6 +26,10 @@ def record_child(to: Destination, parent: Path, folder: Path, name: str) -> None
 
 def settle(to: Destination, parent: Path) -> None:
     mlflow_worker.call("tracking.children.settle", to, parent, None)
+
+
+def status_of(children: Iterable[Result]) -> str:
+    return "FAILED" if any(child.error for child in children) else "FINISHED"
 
 
 def close_parent(

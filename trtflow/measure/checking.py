@@ -1,0 +1,86 @@
+"""Checking an engine against its model and its budget."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from trtflow.artifacts import Context, Engine, Model, Settings, Skipped, Validation
+from trtflow.backends.gpu import Gpu
+from trtflow.flow.errors import Rejected
+from trtflow.graph.facts import facts_of
+from trtflow.graph.session import CannotRun
+from trtflow.measure import runners
+from trtflow.measure.budget import Budget, explanations
+from trtflow.measure.cases import cases_for
+from trtflow.measure.reference import Reference
+from trtflow.measure.trial_run import require_compiles
+from trtflow.measure.validation import Runner, compare
+
+
+def check(
+    engine: Engine,
+    model: Model,
+    graph: Path | None,
+    device: Gpu | None,
+    budget: Budget,
+    settings: Settings,
+    context: Context,
+) -> Validation:
+    """Raises unless it passes. `graph` stands in, on the CPU, for an engine that can't run here."""
+    manifest, reference = engine.manifest, Reference(model, context)
+    cases = cases_for(
+        model,
+        manifest.inputs,
+        engine.profiles,
+        settings,
+        context,
+        calibrated=manifest.is_calibrated,
+    )
+    with (
+        device.quiet().working() if device else nullcontext(),
+        runners.OnEngine(engine, settings, context) as on_engine,
+    ):
+        if graph:
+            run = _stand_in(graph, model, manifest.precision, reference, context)
+        else:
+            require_compiles(engine, cases, settings, context)
+            run = on_engine
+        found = compare(cases, reference, run, budget.tolerance, budget.function, context)
+        held_back = on_engine.loaded.held_back if on_engine.loaded else 0
+    if not found.cases:
+        raise CannotRun(
+            f"{reference.refusal}\n  Give `data` with expected outputs as the reference."
+        )
+    validation = Validation(
+        ran_on="tensorrt" if device else "onnxruntime",
+        data="real" if cases.data else "random",
+        passed=True,
+        error=found.error,
+        tolerance=budget.tolerance,
+        engine_sha256=engine.sha256,
+        outputs=found.outputs,
+        cases=found.cases,
+        unchecked=found.unchecked,
+        reference="data" if found.used_expected else "onnxruntime",
+        metric=budget.metric,
+        metric_value=found.metric,
+        gpu=device.name if device else None,
+        samples=cases.data.origin if cases.data else None,
+        seed=settings.seed,
+        held_back=held_back,
+    )
+    if breaches := budget.breaches(validation):
+        breaches += explanations(facts_of(model.path, context).operators)
+        message = "\n  ".join(["the engine does not match the model:", *breaches])
+        raise Rejected(message, replace(validation, passed=False))
+    return validation
+
+
+def _stand_in(
+    graph: Path, model: Model, precision: str, reference: Reference, context: Context
+) -> Runner:
+    if refusal := reference.refusal:
+        raise Skipped(f"there is no GPU, and {refusal}")
+    if graph == model.path and not precision.endswith("16"):  # one run serves both sides
+        return lambda case: [reference.run(case.inputs)]
+    return runners.on_cpu(graph, context)

@@ -1,0 +1,66 @@
+"""Going on with a sweep or a search that was stopped."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from trtflow import lookup
+from trtflow.artifacts import Context
+from trtflow.entry.api import run_job
+from trtflow.entry.arguments import literal, parse, prepare
+from trtflow.entry.compose import compose
+from trtflow.entry.job import Job, settings_from
+from trtflow.entry.workspace import workspace
+from trtflow.flow.errors import TrtflowError
+from trtflow.result import Results
+from trtflow.sweeps.variants import SweepRecord
+
+
+def resume_folder(overrides: Iterable[str]) -> Path | None:
+    words = list(overrides)
+    asked = [parse(word).value() for word in words if word.startswith("resume=")]
+    if not any(asked):
+        return None
+    if len(words) > 1:
+        raise TrtflowError("resume=FOLDER takes no other setting: it goes on as the sweep began.")
+    return Path(literal(asked[0])).expanduser().absolute()
+
+
+def exclusively(folder: Path) -> contextlib.AbstractContextManager[object]:
+    try:
+        return FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise TrtflowError(f"{folder} is still being run by another process.") from None
+
+
+def check_unchanged(folder: Path, record: SweepRecord) -> None:
+    """Variants of two different models, or sets of samples, must not end in one ranking."""
+    from trtflow.measure.data import data_of
+
+    results = [result for result in lookup.results_in(folder).values() if result.model]
+    distinct = {(r.config["model"], r.config["data"], r.data is None): r for r in results}
+    for result in distinct.values():
+        settings = settings_from(result.config)
+        with (
+            contextlib.chdir(record.directory),
+            workspace(settings, folder, encrypts=result.encrypted) as cache,
+        ):
+            context = Context(folder, cache)
+            now = (
+                lookup.find_model(settings.model or lookup.DEMO, settings, context),
+                data_of(settings, context),
+            )
+        for then, found in zip((result.model, result.data), now, strict=True):
+            if then and found and then.sha256 != found.sha256:
+                raise TrtflowError(
+                    f"{then.uri} has changed since this sweep began. Start a new one."
+                )
+
+
+def resume_search(folder: Path, record: SweepRecord, quiet: bool) -> Results:
+    saved = prepare([f"config={folder / '.hydra' / 'config.yaml'}"]).overrides
+    with exclusively(folder), contextlib.chdir(record.directory):
+        result = run_job(Job.of(compose(saved), record.overrides), folder, quiet=quiet)
+    return Results([result], folder, ["tune"], result, result.mlflow, ok=True)
