@@ -59,7 +59,7 @@ def main(folder):
         commands(f"{who}, {what}", every, 12, CUDA_CACHE_PATH=str(work / who))
 
     if "--again" in sys.argv:
-        for what in ("from an empty folder", "again", "again"):
+        for what in ("from an empty folder", "again"):
             timed("trtflow", what, [[*ours, f"output_dir={work}/outputs"]])
         for number, peer in enumerate(peers):
             commands(f"Polygraphy, variant {number}", [peer], CUDA_CACHE_PATH=str(work / "trtflow"))

@@ -9,6 +9,7 @@ from onnxruntime.quantization import CalibrationMethod, write_calibration_table
 from onnxruntime.quantization.calibrate import TensorsData
 
 import graphs
+import trtflow
 from conftest import RIGHT, refused, run, statuses
 from graphs import noise
 from trtflow.graph import tables
@@ -117,3 +118,9 @@ def test_a_model_that_arrives_converted_is_taken_as_it_is(dense, precision):
     result = run(f"model={made}", *LOOSE, "precision=fp16")
     assert (statuses(result)["convert"], result.engine.precision) == ("skipped", precision)
     assert result.status == RIGHT
+
+
+def test_a_table_that_is_cut_short_is_refused():
+    Path("t.cache").write_text("TRT-100000-EntropyCalibration2\nw: 0\nx: 3ce81")
+    with pytest.raises(trtflow.TrtflowError, match='"x" is cut short'):
+        tables.read(Path("t.cache"))

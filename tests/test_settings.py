@@ -235,3 +235,8 @@ print(time.time())
 """
     ended = float(subprocess.check_output([sys.executable, "-c", script], timeout=100))
     assert time.time() - ended < 4
+
+
+@pytest.mark.parametrize("size", ["1<<30", "2**30", "4GiB*2", "1e30", "99999999999999TiB"])
+def test_a_size_is_read_whole_or_refused(size):
+    assert refused(f"build.workspace={size}").startswith("stages.build.workspace=")

@@ -18,6 +18,7 @@ import graphs
 import trtflow
 from conftest import HAS_GPU, QUICK, RIGHT, cli, free_port, refused, run, statuses
 from graphs import noise
+from trtflow.report.ranking import rank
 from trtflow.result import Result
 
 CPU = ["backend=onnxruntime", *QUICK]
@@ -265,3 +266,30 @@ def test_reproduce_lists_differences_compares_outputs_and_runs_no_stored_code():
     assert facts["environment: onnx"].startswith("0.1, now") and facts["outputs"].startswith(
         "agree"
     )
+
+
+def test_resuming_registers_nothing_twice_and_leaves_the_alias(server):
+    words = [graphs.dense(), "backend=onnxruntime", f"tracking.uri={server}", "register=kept@live"]
+    swept = trtflow.sweep([*words, "+dims.batch=1,2", *QUICK], quiet=True)
+    assert (
+        run(*words, "+dims.batch=4", "tracking.enabled=true").mlflow.registered == "models:/kept/2"
+    )
+    resumed = trtflow.sweep([f"resume={swept.folder}"], quiet=True)
+    client = MlflowClient(server)
+    assert resumed.ok and resumed.best.mlflow.registered == "models:/kept/1"
+    assert client.get_model_version_by_alias("kept", "live").version == "2"
+    run("pipeline=register", f"engine={swept.best.mlflow.run_id}", *words[2:])
+    assert client.get_model_version_by_alias("kept", "live").version == "1"
+
+
+def test_a_registry_that_is_down_is_no_variants_failure(monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    words = [graphs.dense(), "backend=onnxruntime", f"tracking.uri=http://127.0.0.1:{free_port()}"]
+    swept = trtflow.sweep([*words, "+dims.batch=1,2", "register=down", *QUICK], quiet=True)
+    assert not swept.ok and swept.best and not any(result.error for result in swept)
+
+
+def test_models_with_other_inputs_are_ranked_apart():
+    quick = ["backend=onnxruntime", "+dims.batch=2", *QUICK]
+    rows = rank({"dense": run(graphs.dense(), *quick), "pair": run(graphs.pair(), *quick)})
+    assert [(row.rank, row.best) for row in rows] == [(1, False)] * 2

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -235,3 +236,21 @@ sys.addaudithook(note)
     variables["PYTHONPATH"] = os.pathsep.join([str(Path.cwd()), *sys.path])
     assert cli(*QUICK, env=variables).returncode == 0 and only_result().mlflow
     assert not Path("contacts").exists()
+
+
+def test_loading_from_a_store_that_was_deleted_and_made_again():
+    for batch in (1, 2):
+        run(ON, RUNS_HERE, graphs.dense(), f"+dims.batch={batch}", "register=again@now")
+        with trtflow.load("models:/again@now") as engine:
+            assert engine.profiles[0]["x"].max == (batch, 32)
+        with pytest.raises(trtflow.TrtflowError, match="NAME@ALIAS"):
+            trtflow.load("models:/again")
+        shutil.rmtree("outputs")
+    assert not Path("mlflow.db").exists()
+
+
+@pytest.mark.parametrize("folder", ["my%20runs", "what?"])
+def test_a_store_never_lands_outside_its_folder(folder):
+    result = run(ON, "pipeline=build", f"output_dir={folder}")
+    assert "tracking.uri=sqlite" in result.warnings[-1]
+    assert [path.name for path in Path().iterdir()] == [folder]

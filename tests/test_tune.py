@@ -102,3 +102,7 @@ def test_blame_finds_the_worst_of_many_in_few_measurements():
     errors = dict.fromkeys(map(str, range(1000)), 1e-4) | {"137": 0.5, "802": 0.2}
     blamed = blame(list(errors), lambda low: sum(errors[node] ** 2 for node in low) ** 0.5, 44)
     assert list(blamed.items())[:2] == [("137", 0.5), ("802", 0.2)] and len(blamed) == 1000
+
+
+def test_a_precision_that_is_asked_for_is_the_one_tuned():
+    assert run(*TUNE, HERE, graphs.dense(), "precision=fp16").engine.precision == "fp16"

@@ -242,3 +242,14 @@ def test_verify_from_a_moved_folder(backend):
     other = ["model=elsewhere.onnx", "data=moved/d.npz", "recall.other_data=true"]
     assert refused(*verify, *other, "validate.tolerance=1e-9").startswith("validate:")
     assert before == {file: file.read_bytes() for file in Path("moved").glob("model.*")}
+
+
+def test_samples_on_which_the_model_gives_only_nan_check_nothing():
+    np.savez("d.npz", x=np.full((8, 32), np.nan))
+    words = [graphs.dense(), "+dims.batch=[1,4,8]", "backend=onnxruntime"]
+    assert "only NaN" in refused(*words, "data=d.npz")
+
+
+def test_shapes_to_time_are_checked_before_the_build():
+    error = refused(graphs.dense(), "+dims.batch=[1,4,8]", "benchmark.shapes=[x:64x32]")
+    assert error.startswith("profile: benchmark.shapes") and "1x32 to 8x32" in error

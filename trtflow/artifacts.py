@@ -67,6 +67,11 @@ class Model:
     inputs: tuple[Tensor, ...] = ()
     outputs: tuple[Tensor, ...] = ()
 
+    @property
+    def interface(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The names of the inputs and outputs: models that differ in them are not compared."""
+        return tuple(t.name for t in self.inputs), tuple(t.name for t in self.outputs)
+
 
 @dataclass(frozen=True)
 class KeptNode:

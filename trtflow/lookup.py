@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from trtflow import sources
 from trtflow.artifacts import Context, Engine, Model, Settings
@@ -15,21 +14,18 @@ from trtflow.mlflow_worker import mlflow_worker
 from trtflow.result import FILE, SWEEP_FILE, Result
 
 DEMO = "builtin:demo"
+_RUN_ID = re.compile("[0-9a-f]{32}")
 
 
 def store_of(settings: Settings) -> str:
     return sources.store_uri(settings.tracking.uri, settings.output_dir)
 
 
-def _ask_mlflow(name: str, settings: Settings, *arguments: object) -> Any:
-    """A function of `sources`, whose last argument is the store."""
-    mlflow_worker.open(store := store_of(settings))
-    return mlflow_worker.call(f"sources.{name}", *arguments, store)
-
-
 def fetch(uri: str, settings: Settings, context: Context) -> Path:
     """An MLflow artifact, in a folder of its own."""
-    return Path(_ask_mlflow("fetch_mlflow", settings, uri, context.cache.new_folder()))
+    return Path(
+        mlflow_worker.ask("fetch_mlflow", store_of(settings), uri, context.cache.new_folder())
+    )
 
 
 def find_model(uri: str, settings: Settings, context: Context) -> Model:
@@ -86,11 +82,22 @@ def engine_place(settings: Settings, context: Context) -> Path:
         raise TrtflowError(
             "say which engine:  engine=PATH, engine=RUN_FOLDER or engine=runs:/RUN_ID"
         )
-    if sources.is_mlflow(settings.engine):
+    uri = f"runs:/{settings.engine}" if _RUN_ID.fullmatch(settings.engine) else settings.engine
+    if sources.is_mlflow(uri):
         return Path(
-            _ask_mlflow("fetch_engine", settings, settings.engine, context.cache.new_folder())
+            mlflow_worker.ask("fetch_engine", store_of(settings), uri, context.cache.new_folder())
         )
-    return Path(settings.engine)
+    _refuse_sweep(uri)
+    return Path(uri)
+
+
+def _refuse_sweep(reference: str) -> None:
+    """A tuning run's folder has a result of its own."""
+    folder = Path(reference).expanduser()
+    if (folder / SWEEP_FILE).exists() and not (folder / FILE).exists():
+        raise TrtflowError(
+            f"{reference} is a sweep. Name one variant's folder, such as {reference}/0"
+        )
 
 
 def find_engine(settings: Settings, context: Context) -> Engine:
@@ -98,9 +105,13 @@ def find_engine(settings: Settings, context: Context) -> Engine:
 
 
 def run_id_of(reference: str, settings: Settings) -> str | None:
-    if re.fullmatch("[0-9a-f]{32}", reference):
+    if _RUN_ID.fullmatch(reference):
         return reference
-    return _ask_mlflow("run_id_of", settings, reference) if sources.is_mlflow(reference) else None
+    return (
+        mlflow_worker.ask("run_id_of", store_of(settings), reference)
+        if sources.is_mlflow(reference)
+        else None
+    )
 
 
 def find_result(reference: str, settings: Settings, context: Context) -> Result | None:
@@ -115,10 +126,7 @@ def find_result(reference: str, settings: Settings, context: Context) -> Result 
 def require_result(reference: str, settings: Settings, context: Context) -> Result:
     if result := find_result(reference, settings, context):
         return result
-    if (Path(reference).expanduser() / SWEEP_FILE).exists():
-        raise TrtflowError(
-            f"{reference} is a sweep. Name one variant's folder, such as {reference}/0"
-        )
+    _refuse_sweep(reference)
     raise TrtflowError(f'"{reference}" is neither a run\'s folder nor an MLflow run id or URI.')
 
 
@@ -155,6 +163,8 @@ def _results_of(
         else:
             yield folder.name, require_result(reference, settings, context)
         return
-    runs = _ask_mlflow("recorded_runs", settings, run_id, settings.tracking.experiment, latest)
+    runs = mlflow_worker.ask(
+        "recorded_runs", store_of(settings), run_id, settings.tracking.experiment, latest
+    )
     for each, name in runs.items():
         yield name, require_result(each, settings, context)

@@ -65,6 +65,11 @@ class MLflowWorker:
             except Crashed as error:
                 raise TrtflowError(f"MLflow {error}") from None
 
+    def ask(self, name: str, store: str, *arguments: object) -> Any:
+        """Call a function of `sources`, whose last argument is the store."""
+        self.open(store)
+        return self.call(f"sources.{name}", *arguments, store)
+
     def close(self) -> None:
         if self._worker:
             self._worker.close()

@@ -33,6 +33,17 @@ OPTIONS: dict[str, tuple[type, str]] = {
     "trt_profile_opt_shapes": (str, "shapes.opt"),
     "trt_profile_max_shapes": (str, "shapes.max"),
 }
+_OTHERS = {  # of the provider's later options
+    "trt_bf16_enable": "precision=bf16",
+    "trt_builder_optimization_level": "build.optimization_level",
+    "trt_auxiliary_streams": "build.max_aux_streams",
+    "trt_sparsity_enable": "build.sparsity",
+    "trt_timing_cache_enable": "build.timing_cache",
+    "trt_timing_cache_path": "build.timing_cache",
+    "trt_engine_hw_compatible": "build.hardware_compatibility",
+    "trt_extra_plugin_lib_paths": "tensorrt.plugins",
+    "trt_layer_norm_fp32_fallback": "convert.fp32",
+}
 # A switch, the option that it turns on, and that option's value if it is left out.
 _SWITCHES = {
     "has_user_compute_stream": ("user_compute_stream", None),
@@ -98,6 +109,8 @@ def translate(given: Mapping[str, Any], current: Callable[[str], Any]) -> dict[s
 
 
 def _typed(name: str, value: Any) -> Any:
+    if name in _OTHERS:
+        raise TrtflowError(f"ort.{name} is not taken. Its nearest setting is {_OTHERS[name]}")
     if name not in OPTIONS:
         raise TrtflowError(unknown("provider option", name, OPTIONS))
     try:

@@ -24,6 +24,10 @@ def store_uri(asked: str | None, output_dir: Path = Path("outputs")) -> str:
     uri = asked or os.environ.get("MLFLOW_TRACKING_URI")
     if not uri and "mlflow" in sys.modules and sys.modules["mlflow"].is_tracking_uri_set():
         uri = sys.modules["mlflow"].get_tracking_uri()
+    if uri and re.fullmatch(r"[\w.-]+:\d+/?", uri):
+        raise TrtflowError(
+            f"the tracking URI {uri} lacks its scheme. Write http://{uri} or https://{uri}"
+        )
     uri = uri or f"sqlite:///{output_dir / STORE_FILE}"
     uri = f"sqlite:///{uri}" if uri.endswith(".db") and "://" not in uri else uri
     if uri.startswith("sqlite:///"):
@@ -38,10 +42,16 @@ def sqlite_file(store: str) -> Path | None:
 
 
 def client(store: str, *, existing: bool = False) -> Any:
-    if existing and (file := sqlite_file(store)) and not file.exists():
+    file = sqlite_file(store)
+    if file and re.search(r"\?.*/|%[0-9a-fA-F]{2}", file.as_posix()):
+        raise TrtflowError(
+            f'SQLAlchemy reads "?" and "%" in {file} as parts of a URL, and would write elsewhere.'
+            " Give another place:  tracking.uri=sqlite:///PATH"
+        )
+    if existing and file and not file.exists():
         raise TrtflowError(
             f"there is no MLflow store at {file}\n"
-            "  Say where it is:  tracking.uri=URI, or MLFLOW_TRACKING_URI"
+            "  Say where it is:  tracking.uri=URI, tracking_uri= to trtflow.load, or MLFLOW_TRACKING_URI"
         )
     from mlflow import MlflowClient
 
@@ -91,6 +101,12 @@ def fetch_hub(uri: str, sibling: str | None = None) -> tuple[Path, str]:
 
 
 def fetch_mlflow(uri: str, folder: Path, store: str) -> Path:
+    if re.fullmatch(r"models:/(?!m-)[^/@]*/?", uri):
+        raise TrtflowError(
+            f"{uri} names no version. Write models:/NAME@ALIAS or models:/NAME/NUMBER"
+        )
+    if re.fullmatch(r"runs:/[^/]*/?", uri):
+        raise TrtflowError(f"{uri} names no file. Write runs:/RUN_ID/PATH")
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     with _fetching(uri, store) as client:
         from mlflow.artifacts import download_artifacts

@@ -27,7 +27,8 @@ def read_yaml(path: Path) -> Tree:
         # Without YAML's excerpt of the file, where a password may stand.
         where = getattr(error, "problem_mark", None)
         problem = f"line {where.line + 1}: {getattr(error, 'problem', '')}" if where else str(error)
-        raise TrtflowError(f"cannot read {path}: {problem.splitlines()[0]}") from None
+        remedy = "\n  Save it as UTF-8." if hasattr(error, "encoding") else ""
+        raise TrtflowError(f"cannot read {path}: {problem.splitlines()[0]}{remedy}") from None
 
 
 @functools.lru_cache(maxsize=64)

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import re
 import sys
 import typing
 from collections.abc import Iterator, Mapping
@@ -23,7 +24,22 @@ from trtflow.flow.errors import TrtflowError, describe, unknown
 
 REQUIRED = inspect.Parameter.empty
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Size = Annotated[ByteSize, AfterValidator(int)]
+
+
+def _whole_size(value: object) -> object:
+    """Pydantic reads the start of a size and drops the rest, so 1<<30 would be one byte."""
+    if isinstance(value, str) and not re.fullmatch(r"\s*[\d.]+\s*[a-zA-Z]*\s*", value):
+        raise ValueError("give bytes, or a number and a unit, such as 4GiB")
+    return value
+
+
+def _possible_size(size: int) -> int:
+    if size >= 2**50:
+        raise ValueError("that is over a petabyte")
+    return int(size)
+
+
+Size = Annotated[ByteSize, BeforeValidator(_whole_size), AfterValidator(_possible_size)]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from trtflow.artifacts import CORNERS, Profile, Profiles, Range, Shape, Tensor, spell
+from trtflow.artifacts import CORNERS, Profile, Profiles, Range, Shape, Tensor, spell, spell_shapes
 from trtflow.flow.errors import TrtflowError, unknown
 from trtflow.settings import ProfileSettings, Settings, ShapeText
 
@@ -194,3 +194,18 @@ def _from_dims(tensor: Tensor, known: Mapping[str, Bounds]) -> Range:
 
 def _spell(bounds: Sequence[int]) -> str:
     return str(bounds[0]) if len(set(bounds)) == 1 else f"[{','.join(map(str, bounds))}]"
+
+
+def shapes_within(profiles: Profiles, texts: Sequence[str]) -> list[dict[str, Shape]]:
+    """For `benchmark.shapes`. An input that a text leaves out has its first opt shape."""
+    usual = profiles[0].at("opt")
+    every = [usual | parse_shapes(text) for text in texts]
+    for shapes in every:
+        for name in shapes.keys() - usual.keys():
+            raise TrtflowError(f"benchmark.shapes: {unknown('input', name, usual)}")
+        if not any(profile.holds(shapes) for profile in profiles):
+            ranges = "".join(f"\n  profile {i}: {p}" for i, p in enumerate(profiles))
+            raise TrtflowError(
+                f"benchmark.shapes: no profile holds {spell_shapes(shapes)}.{ranges}"
+            )
+    return every

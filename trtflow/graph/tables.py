@@ -1,5 +1,6 @@
 """Calibration tables: each tensor's largest magnitude, in TensorRT's and ONNX Runtime's formats."""
 
+import codecs
 import json
 import math
 import struct
@@ -21,6 +22,8 @@ def read(path: Path, native: bool | None = None) -> dict[str, float]:
     """`native` insists on TensorRT's format, or on one of ONNX Runtime's three."""
     try:
         content = path.read_bytes()
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise ValueError("it is in UTF-16. Save it as UTF-8.")
         peaks = _flatbuffers(content) if b"\0" in content[:8] else None
         text = "" if peaks is not None else content.decode("utf-8-sig").strip()
         is_native = text.startswith("TRT-")
@@ -47,10 +50,11 @@ def _lines(text: str, native: bool) -> dict[str, float]:
     peaks = {}
     for line in filter(str.strip, text.splitlines()[native:]):
         name, value = line.strip().rsplit(":" if native else None, 1)
+        value = value.strip()
+        if native and len(value) != 8 and value != "0":
+            raise ValueError(f'the scale of "{name}" is cut short: {value}')
         peaks[name] = (
-            struct.unpack(">f", bytes.fromhex(value.strip().zfill(8)))[0] * 127
-            if native
-            else float(value)
+            struct.unpack(">f", bytes.fromhex(value.zfill(8)))[0] * 127 if native else float(value)
         )
     return peaks
 

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 import numpy as np
 
 from trtflow.artifacts import CORNERS, Corner, Layer, Point, Profiles, Timing, spell_shapes
-from trtflow.flow.errors import TrtflowError, unknown
-from trtflow.graph.profiles import parse_shapes
+from trtflow.graph.profiles import shapes_within
 from trtflow.measure.data import Arrays
 from trtflow.runtime.base import LoadedEngine
 
@@ -85,15 +84,8 @@ def shapes_to_time(engine: LoadedEngine, at: tuple[str, ...], asked: Sequence[st
     """Each distinct shape once, under the profile that a call would take."""
     profiles = Profiles(engine.profiles)
     known = profiles.corners(CORNERS if asked else at)
-    every = [corner.shapes for corner in known]
-    if asked:
-        every = [profiles[0].at("opt") | parse_shapes(text) for text in asked]
     corners: dict[str, Corner] = {}
-    for shapes in every:
-        if extra := shapes.keys() - {tensor.name for tensor in engine.inputs}:
-            raise TrtflowError(
-                f"benchmark.shapes: {unknown('input', extra.pop(), profiles[0].at('opt'))}"
-            )
+    for shapes in shapes_within(profiles, asked) or [corner.shapes for corner in known]:
         name = next(
             (corner.name for corner in known if corner.shapes == shapes), f"shape{len(corners)}"
         )

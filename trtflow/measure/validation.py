@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtflow.artifacts import CaseRecord, Context, OutputError, spell_shapes
+from trtflow.flow.errors import TrtflowError
 from trtflow.measure.cases import Case, Cases, output_axis
 from trtflow.measure.data import Arrays
 from trtflow.measure.errors import Tally, closest
@@ -43,6 +44,7 @@ def compare(
     calls: Counter[tuple[int, tuple[tuple[str, tuple[int, ...]], ...], bool]] = Counter()
     unchecked, used_expected = [], False
     scores: dict[bool, list[tuple[float, int]]] = {False: [], True: []}
+    has_numbers: dict[bool, bool] = {}  # for real and for generated cases
     for case, pending in _with_references(cases, reference):
         context.progress(f"call {calls.total() + 1}")
         for got in run(case):
@@ -50,6 +52,7 @@ def compare(
             if right is None:
                 unchecked.append(spell_shapes(case.shapes))
                 break
+            has_numbers[case.generated] = has_numbers.get(case.generated) or not _is_all_nan(right)
             right = _nearest(cases, case, got, right, reference, tolerance)
             add_outputs(tallies.values(), cases, case, got, right)
             if metric and all(got[name].shape == value.shape for name, value in right.items()):
@@ -57,6 +60,10 @@ def compare(
         else:
             used_expected |= bool(case.expected)
             calls[case.profile, tuple(case.shapes.items()), case.generated] += 1
+    if not has_numbers.get(False, has_numbers.get(True, True)):
+        raise TrtflowError(
+            "the model itself gives only NaN on these samples, so they check nothing. Give others:  data=FILE"
+        )
     corners = {(c.profile, frozenset(c.shapes.items())): c.name for c in cases.profiles.corners()}
     records = tuple(
         CaseRecord(
@@ -72,6 +79,10 @@ def compare(
     )
     outputs = tuple(tally.result() for tally in tallies.values())
     return Findings(outputs, records, tuple(dict.fromkeys(unchecked)), used_expected, mean)
+
+
+def _is_all_nan(outputs: Arrays) -> bool:
+    return all(array.size and (array != array).all() for array in outputs.values())
 
 
 def _with_references(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from trtflow.artifacts import Timing
 from trtflow.result import Result
@@ -14,7 +15,8 @@ NOISE_FLOOR = 0.02
 class Row:
     """`time` is at the main point: GPU time where all of the group have one, else latency.
 
-    Runs are ranked only within a `group`, which names their device. Tied runs share a `rank`.
+    Runs are ranked only within a `group`, which names their device, and their model where
+    inputs or outputs differ. Tied runs share a `rank`.
     """
 
     name: str
@@ -52,9 +54,13 @@ def rank(results: Mapping[str, Result], objective: str = "latency") -> list[Row]
     timed = [row for row in rows if row.result.benchmark and not row.result.error]
     gpus = {_device(row) for row in timed if _gpu_ms(row)}
     groups: dict[str, list[Row]] = {}
+    tasks = {_task(row): row.result.model for row in reversed(timed)}
     for row in timed:
         # A CPU baseline stands beside the engines of one GPU; two GPUs never stand together.
-        groups.setdefault(next(iter(gpus)) if len(gpus) == 1 else _device(row), []).append(row)
+        group = next(iter(gpus)) if len(gpus) == 1 else _device(row)
+        if len(tasks) > 1 and (model := tasks[_task(row)]):
+            group += f", for {Path(model.uri).name} ({model.sha256[:6]})"
+        groups.setdefault(group, []).append(row)
     ranked = [row for name, group in groups.items() for row in _rank(name, group, objective)]
     verified = [row for row in ranked if row.result.status == "verified"]
     if verified and len(groups) == 1:
@@ -62,6 +68,10 @@ def rank(results: Mapping[str, Result], objective: str = "latency") -> list[Row]
     names = {row.name for row in ranked}
     rest = [row for row in rows if row.name not in names]
     return ranked + sorted(rest, key=lambda row: row.result.error is not None)
+
+
+def _task(row: Row) -> object:
+    return row.result.model and row.result.model.interface
 
 
 def _device(row: Row) -> str:

@@ -9,7 +9,7 @@ from rich.table import Table
 from trtflow.artifacts import Benchmark, Conversion, Description, Validation, spell_shapes
 from trtflow.flow.errors import listed
 from trtflow.report.terminal import STYLES, console, mlflow_lines, ms, table
-from trtflow.result import Result
+from trtflow.result import SWEEP_FILE, Result
 
 
 def summarize(result: Result) -> None:
@@ -36,6 +36,8 @@ def summarize(result: Result) -> None:
         out.print(f"folder:  {result.folder}")
     if result.mlflow:
         out.print(mlflow_lines(result.mlflow))
+    if result.error and result.error.interrupted and (result.folder / SWEEP_FILE).exists():
+        out.print(f"To go on:  python -m trtflow {shlex.quote(f'resume={result.folder}')}")
     if engine and result.status == "unverified":
         cause = "This engine has not run. " if not result.benchmark else ""
         out.print(f"{cause}To verify it on a GPU:\n  {_verify_command(result)}")

@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_e4m
 import numpy as np
 
 from trtflow.artifacts import Layer, Library, Manifest, Profile, Shape, Tensor, spell
-from trtflow.backends.tensorrt.engine import Binding
+from trtflow.backends.tensorrt.engine import Binding, Strategy
 from trtflow.flow.errors import InputError, TrtflowError, listed, unknown
 from trtflow.runtime.dlpack import GpuArray, as_array
 
@@ -75,6 +75,9 @@ class LoadedEngine(ABC):
     def time_layers(self, inputs: Any) -> list[Layer]:
         """Each layer's median time, where the library tells it."""
         return []
+
+    def context(self, strategy: Strategy = "static") -> Any:
+        raise TrtflowError("only a TensorRT engine that is not partitioned has execution contexts.")
 
     @property
     def held_back(self) -> int:

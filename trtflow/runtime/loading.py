@@ -15,6 +15,7 @@ from trtflow.backends.tensorrt import library
 from trtflow.flow.digest import digest
 from trtflow.flow.errors import TrtflowError
 from trtflow.manifest import check_integrity, find_engine, read_manifest
+from trtflow.mlflow_worker import mlflow_worker
 from trtflow.runtime.base import LoadedEngine
 from trtflow.runtime.compatibility import check_gpu, reader_of
 from trtflow.settings import Encryption
@@ -66,7 +67,8 @@ def load(
     with ExitStack() as stack:
         if isinstance(source, str) and sources.is_mlflow(source):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            source = sources.fetch_engine(source, folder, sources.store_uri(tracking_uri))
+            store = sources.store_uri(tracking_uri)
+            source = Path(mlflow_worker.ask("fetch_engine", store, source, folder))
         path, stored, manifest, sha256 = _read(source)
         content = stored
         if stored.startswith(encryption.MAGIC) or (manifest.sealed if manifest else secret.library):

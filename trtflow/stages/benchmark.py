@@ -17,8 +17,8 @@ def benchmark(
         tuple[Literal["min", "opt", "max"], ...], Field(min_length=1), "The corners to time."
     ] = ("min", "opt", "max"),
     shapes: Annotated[tuple[str, ...], "Shapes to time instead, each spelled as shapes.opt."] = (),
-    warmup: Annotated[float, Field(ge=0), "Seconds of untimed calls at each shape."] = 0.2,
-    seconds: Annotated[float, Field(gt=0), "Seconds of timed calls at each shape."] = 0.5,
+    warmup: Annotated[float, Field(ge=0, le=3600), "Seconds of untimed calls at each shape."] = 0.2,
+    seconds: Annotated[float, Field(gt=0, le=3600), "Seconds of timed calls at each shape."] = 0.5,
     layers: Annotated[bool, "Time each layer too, under its ONNX nodes' names."] = False,
 ) -> Benchmark:
     """Time the engine through the runtime that `trtflow.load` gives."""

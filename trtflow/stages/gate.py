@@ -29,10 +29,7 @@ def gate(
         raise TrtflowError(f"the baseline is {old.status}, so it sets no standard.")
     if new.status != "verified" or not new.validation:
         raise TrtflowError(f"the run is {new.status}." + (f"\n  {new.error}" if new.error else ""))
-    ends = [
-        r.model and [[t.name for t in each] for each in (r.model.inputs, r.model.outputs)]
-        for r in (new, old)
-    ]
+    ends = [result.model and result.model.interface for result in (new, old)]
     if ends[0] != ends[1]:
         raise TrtflowError(
             f"these are different models: their inputs and outputs are {ends[0]} and {ends[1]}."
@@ -71,7 +68,7 @@ def _timings(
     now, before = by_shapes(new), by_shapes(old)
     found = {
         shapes: (
-            f"{now[shapes].median:.3f} ms, from {was.median:.3f}",
+            f"{now[shapes].median:.4g} ms, from {was.median:.4g}",
             slower(now[shapes], was, floor=slowdown),
         )
         for shapes, was in before.items()

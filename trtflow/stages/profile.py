@@ -7,7 +7,7 @@ from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Tenso
 from trtflow.flow.errors import TrtflowError
 from trtflow.flow.runner import Invocation
 from trtflow.graph.facts import versions
-from trtflow.graph.profiles import Bounds, resolve
+from trtflow.graph.profiles import Bounds, resolve, shapes_within
 
 _COPIES = 8  # of a call's arrays, that generating, running and comparing hold at once
 
@@ -22,8 +22,11 @@ def profile(
         profiles = resolve(settings, network.inputs)
     else:
         profiles = _with_data(model, network, settings, context)
-    if invocation.config["stages"].get("validate"):
+    stages = invocation.config["stages"]
+    if stages.get("validate"):
         _check_memory(network, profiles)
+    if timed := (stages.get("benchmark") or {}).get("shapes"):  # a slip in these costs no build
+        shapes_within(profiles, [timed] if isinstance(timed, str) else timed)
     context.cached(
         (network.path, profiles, versions()), lambda _: _check_graph(network.path, profiles)
     )

@@ -15,5 +15,7 @@ def publish(settings: Settings, context: Context) -> Description:
         raise TrtflowError(
             f"{settings.engine} has no engine in MLflow. Record it there:  pipeline=upload run=FOLDER"
         )
-    uri = tracker.register(lookup.store_of(settings), record.mlflow.run_id, settings.register)
+    uri = tracker.register(
+        lookup.store_of(settings), record.mlflow.run_id, settings.register, roll_back=True
+    )
     return Description({"registered": uri})

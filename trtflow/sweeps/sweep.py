@@ -19,6 +19,7 @@ from trtflow.sweeps import launching, resuming
 from trtflow.sweeps.batch import Batch, variant_of
 from trtflow.sweeps.variants import SweepRecord, expand
 from trtflow.tracking import hook, tracker
+from trtflow.tracking.destination import Destination
 
 
 def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
@@ -63,6 +64,17 @@ def _settings(record: SweepRecord) -> Settings:
     return settings_from(next(variant.config for variant in record.variants if not variant.problem))
 
 
+def _register(to: Destination, best: Path | None, name: str) -> str | None:
+    """Why not, if the best variant can't be registered. That is no fault of the variant's."""
+    if best is None:
+        return "no variant is both verified and timed."
+    try:
+        hook.register(to, Result.read(best), name)
+    except TrtflowError as error:
+        return str(error)
+    return None
+
+
 def _run(folder: Path, record: SweepRecord, settings: Settings, quiet: bool) -> Results:
     view = SweepView(len(record.variants), quiet=quiet)
     batch = Batch(
@@ -94,17 +106,16 @@ def _run(folder: Path, record: SweepRecord, settings: Settings, quiet: bool) -> 
             tracked = tracker.close_parent(batch.to, folder, best, status, command)
         except TrtflowError as error:
             notes.append(hook.not_recorded(batch.to, folder, error))
+    refusal = None
     if batch.to and settings.register and not interrupted:
-        if best:
-            hook.register(batch.to, Result.read(best), settings.register)
-        else:
-            notes.append("nothing was registered: no variant is both verified and timed.")
+        refusal = _register(batch.to, best, settings.register)
+        notes += [f"nothing was registered: {refusal}"] if refusal else []
     if interrupted:
         notes.append(f"stopped. To go on:  python -m trtflow {shlex.quote(f'resume={folder}')}")
     found = lookup.results_in(folder)
     view.conclude(rank(found, settings.objective), folder, tracked, notes)
     if interrupted:
         raise KeyboardInterrupt
-    ok = not any(result.error for result in found.values()) and bool(best or not settings.register)
+    ok = not any(result.error for result in found.values()) and not refusal
     winner = next((result for result in found.values() if result.folder == best), None)
     return Results(found.values(), folder, list(found), winner, tracked, ok=ok)

@@ -29,23 +29,18 @@ class MLflowHook(Hook):
             replace(
                 result, warnings=(*result.warnings, not_recorded(self._to, folder, error))
             ).write()
-        if self._register:
-            register(self._to, Result.read(folder), self._register)
+        if self._register and not (result := Result.read(folder)).error:
+            try:
+                register(self._to, result, self._register)
+            except TrtflowError as error:  # the run's error, which takes nothing from its engine
+                replace(result, error=Failure("register", str(error))).write()
 
 
-def register(to: Destination, result: Result, name: str) -> Result:
-    """A refusal is the run's error, but takes nothing from its engine."""
-    if result.error:
-        return result
-    try:
-        if not result.mlflow:
-            raise TrtflowError("the run is not in MLflow. Upload it, then use pipeline=register.")
-        uri = tracker.register(to.store, result.mlflow.run_id, name)
-        result = replace(result, mlflow=replace(result.mlflow, registered=uri))
-    except TrtflowError as error:
-        result = replace(result, error=Failure("register", str(error)))
-    result.write()
-    return result
+def register(to: Destination, result: Result, name: str) -> None:
+    if not result.mlflow:
+        raise TrtflowError("the run is not in MLflow. Upload it, then use pipeline=register.")
+    uri = tracker.register(to.store, result.mlflow.run_id, name)
+    replace(result, mlflow=replace(result.mlflow, registered=uri)).write()
 
 
 def not_recorded(to: Destination, folder: Path, error: Exception) -> str:

@@ -10,7 +10,8 @@ from trtflow.manifest import from_json, read_record
 from trtflow.tracking import store
 
 
-def register(uri: str, run_id: str, name_and_alias: str) -> str:
+def register(uri: str, run_id: str, name_and_alias: str, roll_back: bool) -> str:
+    """An engine gets one version. Unless `roll_back`, an alias never moves to an older one."""
     from mlflow.exceptions import MlflowException
 
     client = store.client(uri)
@@ -25,15 +26,24 @@ def register(uri: str, run_id: str, name_and_alias: str) -> str:
     if obstacle := manifest.obstacle_to_shipping():
         raise TrtflowError(f"the engine was not registered: {obstacle}")
     name, _, alias = name_and_alias.partition("@")
+    run = client.get_run(run_id).info
     with store.lock(uri):
         try:
             client.create_registered_model(name)
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        source = f"{client.get_run(run_id).info.artifact_uri}/model"
-        tags = {"library": str(manifest.library), "precision": manifest.precision}
-        version = client.create_model_version(name, source, run_id, tags=tags).version
-    if alias:
-        client.set_registered_model_alias(name, alias, version)
+        earlier = client.search_model_versions(f"run_id = '{run.run_id}'")
+        same = [v for v in earlier if v.name == name and v.tags.get("sha256") == manifest.sha256]
+        tags = {
+            "library": str(manifest.library),
+            "precision": manifest.precision,
+            "sha256": manifest.sha256,
+        }
+        made = same or [
+            client.create_model_version(name, f"{run.artifact_uri}/model", run_id, tags=tags)
+        ]
+        version, aliases = int(made[0].version), client.get_registered_model(name).aliases
+        if alias and (roll_back or version > int(aliases.get(alias, 0))):
+            client.set_registered_model_alias(name, alias, str(version))
     return f"models:/{name}/{version}"

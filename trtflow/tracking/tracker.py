@@ -41,5 +41,5 @@ def close_parent(
     return tracked
 
 
-def register(store: str, run_id: str, name: str) -> str:
-    return str(mlflow_worker.call("tracking.registry.register", store, run_id, name))
+def register(store: str, run_id: str, name: str, *, roll_back: bool = False) -> str:
+    return str(mlflow_worker.call("tracking.registry.register", store, run_id, name, roll_back))

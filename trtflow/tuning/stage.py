@@ -26,7 +26,7 @@ def tune(
     seconds: Annotated[float, Field(gt=0), "No trial starts after this long."] = 600,
     precisions: Annotated[
         tuple[Annotated[Precision, AnyCase], ...],
-        "The precisions to try; by default all that can be.",
+        "The precisions to try; by default `precision` if it is below fp32, else all that can be.",
     ] = (),
     traffic: Annotated[
         tuple[Traffic, ...],
@@ -104,6 +104,8 @@ def _precisions(
     """Those that this model and backend allow, the likeliest winner first."""
     if network.precision != "fp32":
         return ["fp32"]
+    if settings.precision != "fp32":  # only the default leaves the choice open
+        return [settings.precision]
     weighted = {op: network.operators.get(op, 0) for op in WEIGHTED}
 
     def is_possible(precision: str) -> bool:

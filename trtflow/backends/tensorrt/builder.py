@@ -76,10 +76,12 @@ def build(
         reason = api.errors()
         if refusals := _blamed(path, reason):
             return refusals
-        raise TrtflowError(
-            f"{api.library} could not build the engine: {reason}\n"
-            "  To run what it lacks on ONNX Runtime:  partition.enabled=true"
-        )
+        remedy = "To run what it lacks on ONNX Runtime:  partition.enabled=true"
+        if options.workspace is not None:
+            remedy = (
+                f"build.workspace is {options.workspace:,} bytes; try more, such as 4GiB. {remedy}"
+            )
+        raise TrtflowError(f"{api.library} could not build the engine: {reason}\n  {remedy}")
     target.write_bytes(plan)
     if options.timing_cache:
         timing_cache.merge(config, timings, options.timing_cache)
