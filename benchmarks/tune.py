@@ -1,6 +1,6 @@
 """`pipeline=tune` with batch [1,8,32], beside Polygraphy's default conversion in its runner.
 
-    python benchmarks/tune.py FOLDER resnet50 bert [--sweep]
+    python benchmarks/tune.py FOLDER resnet50 bert vit mixer [--sweep]
 
 With --sweep, also beside the best engine of a plain precision sweep.
 """
