@@ -177,9 +177,8 @@ if __name__ == "__main__":
         if not (path := Path(f"{name}.onnx").absolute()).exists():
             export(name, path)
     phonemes = np.random.default_rng(0).integers(3, 60, (1, 16))
-    np.savez(
-        "piper.npz", input=phonemes, input_lengths=[16], scales=np.float32([0, 1, 0])
-    )  # no noise
+    no_noise = np.float32([0, 1, 0])
+    np.savez("piper.npz", input=phonemes, input_lengths=[16], scales=no_noise)
     if "--export" not in sys.argv:
         with ProcessPoolExecutor(max(os.cpu_count() // 2, 1), get_context("spawn")) as pool:
             results = dict(zip(names, pool.map(run, names), strict=True))

@@ -178,6 +178,14 @@ class Profiles:
     def __getitem__(self, index: int) -> Profile:
         return self.items[index]
 
+    def holds(self, shapes: Mapping[str, Shape]) -> bool:
+        return any(profile.holds(shapes) for profile in self.items)
+
+    @property
+    def listing(self) -> str:
+        """A line for each, to end a message with."""
+        return "".join(f"\n  profile {index}: {each}" for index, each in enumerate(self.items))
+
     def corners(self, names: tuple[str, ...] = CORNERS) -> list[Corner]:
         """The distinct corners of each profile; one that equals opt goes by that name."""
         corners: list[Corner] = []

@@ -49,10 +49,11 @@ class MLflowWorker:
     def open(self, store: str) -> None:
         """Before using a store. If its file was deleted, MLflow would go on with the lost one."""
         file = sources.sqlite_file(store)
-        if store in self._stores and file and not file.exists():
-            self.close()
-        self.start()
-        self._stores.add(store)
+        with self._lock:
+            if store in self._stores and file and not file.exists():
+                self.close()
+            self.start()
+            self._stores.add(store)
 
     def send(self, name: str, *arguments: object) -> None:
         with self._lock:

@@ -8,7 +8,6 @@ from trtflow.entry.compose import compose
 from trtflow.entry.job import Job, execute, new_folder
 from trtflow.flow.errors import TrtflowError
 from trtflow.flow.hooks import Hook
-from trtflow.mlflow_worker import mlflow_worker
 from trtflow.result import Result, RunFailed
 from trtflow.tracking.hook import MLflowHook
 
@@ -33,7 +32,6 @@ def run(
 def run_job(job: Job, folder: Path, *, quiet: bool, hooks: Iterable[Hook] = ()) -> Result:
     attached = list(hooks)
     if job.settings.tracking.enabled:
-        mlflow_worker.start()
         attached.insert(0, MLflowHook(job.settings))
     if not quiet:
         from trtflow.report.progress import TerminalHook

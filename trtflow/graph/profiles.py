@@ -203,9 +203,8 @@ def shapes_within(profiles: Profiles, texts: Sequence[str]) -> list[dict[str, Sh
     for shapes in every:
         for name in shapes.keys() - usual.keys():
             raise TrtflowError(f"benchmark.shapes: {unknown('input', name, usual)}")
-        if not any(profile.holds(shapes) for profile in profiles):
-            ranges = "".join(f"\n  profile {i}: {p}" for i, p in enumerate(profiles))
+        if not profiles.holds(shapes):
             raise TrtflowError(
-                f"benchmark.shapes: no profile holds {spell_shapes(shapes)}.{ranges}"
+                f"benchmark.shapes: no profile holds {spell_shapes(shapes)}.{profiles.listing}"
             )
     return every

@@ -164,7 +164,7 @@ class Cases:
     def _rows(self, record: Record) -> int:
         """How many samples a record holds; 0 if it can only be run whole."""
         counts = {record.inputs[name].shape[axis] for name, axis in self.axes.items()}
-        if len(counts) > 1 and self._holds_whole(record) is None:
+        if len(counts) > 1 and not self.profiles.holds(self.shapes_of(record.inputs)):
             raise TrtflowError(f"data: the arrays of {record.label} have {sorted(counts)} rows.")
         count = counts.pop() if len(counts) == 1 else 0
         return 0 if None in self._output_axes(record, count).values() else count
@@ -185,12 +185,9 @@ class Cases:
                     yield case
             if not placed:
                 shapes = spell_shapes(self.shapes_of(record.inputs))
-                ranges = "".join(f"\n  profile {i}: {p}" for i, p in enumerate(self.profiles))
-                raise TrtflowError(f"data: no profile holds {record.label}: {shapes}{ranges}")
-
-    def _holds_whole(self, record: Record) -> int | None:
-        shapes = self.shapes_of(record.inputs)
-        return next((i for i, profile in enumerate(self.profiles) if profile.holds(shapes)), None)
+                raise TrtflowError(
+                    f"data: no profile holds {record.label}: {shapes}{self.profiles.listing}"
+                )
 
     def _regrouped(
         self,

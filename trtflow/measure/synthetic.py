@@ -8,8 +8,8 @@ import numpy as np
 from trtflow.artifacts import Shape, Tensor
 from trtflow.graph.facts import Domain
 from trtflow.graph.request import Scale
+from trtflow.measure.data import Arrays
 
-Arrays = dict[str, np.ndarray]
 VALIDATION, RANGES, HOLDOUT = 0, 1, 2  # separate streams: no engine is judged on what shaped it
 
 

@@ -21,10 +21,10 @@ class TerminalHook(Hook):
         self._out = console()
         self._live: Live | None = None
         self._timer: threading.Timer | None = None
-        self._name = self._detail = ""
+        self._detail = ""
 
     def stage_started(self, name: str) -> None:
-        self._name, self._detail, started = name, "", time.monotonic()
+        self._detail, started = "", time.monotonic()
         if not self._out.is_terminal:
             self._timer = threading.Timer(_LONG, self._out.print, [f"{name:<10} working"])
             self._timer.start()

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from trtflow.artifacts import Benchmark, Conversion, Description, Validation, spell_shapes
 from trtflow.flow.errors import listed
-from trtflow.report.terminal import STYLES, console, mlflow_lines, ms, table
+from trtflow.report.terminal import STYLES, console, mlflow_lines, ms, resume_command, table
 from trtflow.result import SWEEP_FILE, Result
 
 
@@ -37,7 +37,7 @@ def summarize(result: Result) -> None:
     if result.mlflow:
         out.print(mlflow_lines(result.mlflow))
     if result.error and result.error.interrupted and (result.folder / SWEEP_FILE).exists():
-        out.print(f"To go on:  python -m trtflow {shlex.quote(f'resume={result.folder}')}")
+        out.print(f"To go on:  {resume_command(result.folder)}")
     if engine and result.status == "unverified":
         cause = "This engine has not run. " if not result.benchmark else ""
         out.print(f"{cause}To verify it on a GPU:\n  {_verify_command(result)}")

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
@@ -13,9 +14,9 @@ from trtflow.result import Tracked
 STYLES = {"verified": "green", "unverified": "yellow", "failed": "red", "skipped": "dim"}
 
 
-def console(*, stderr: bool = False) -> Console:
+def console() -> Console:
     """Markup is off: a tensor's name may hold brackets. A pipe gets lines that are not folded."""
-    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    made = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not (made.is_terminal or made.is_jupyter):
         made.width = 240
     return made
@@ -34,6 +35,10 @@ def table(
 
 def ms(timing: Timing | None) -> str:
     return f"{timing.median:.3f} ±{(timing.ci_high - timing.ci_low) / 2:.3f}" if timing else "-"
+
+
+def resume_command(folder: Path) -> str:
+    return shlex.join(["python", "-m", "trtflow", f"resume={folder}"])
 
 
 def mlflow_lines(tracked: Tracked) -> str:

@@ -14,6 +14,7 @@ from trtflow.mlflow_worker import mlflow_worker
 from trtflow.report import files as report_files
 from trtflow.report.live import SweepView
 from trtflow.report.ranking import rank
+from trtflow.report.terminal import resume_command
 from trtflow.result import Result, Results
 from trtflow.sweeps import launching, resuming
 from trtflow.sweeps.batch import Batch, variant_of
@@ -111,7 +112,7 @@ def _run(folder: Path, record: SweepRecord, settings: Settings, quiet: bool) -> 
         refusal = _register(batch.to, best, settings.register)
         notes += [f"nothing was registered: {refusal}"] if refusal else []
     if interrupted:
-        notes.append(f"stopped. To go on:  python -m trtflow {shlex.quote(f'resume={folder}')}")
+        notes.append(f"stopped. To go on:  {resume_command(folder)}")
     found = lookup.results_in(folder)
     view.conclude(rank(found, settings.objective), folder, tracked, notes)
     if interrupted:

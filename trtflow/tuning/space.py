@@ -67,7 +67,7 @@ def targets_of(
             dims=each.dims if each.shapes else dims | each.dims, shapes=Shapes(opt=each.shapes)
         )
         shapes = resolve(asked, inputs)[0].at("opt")
-        if not any(profile.holds(shapes) for profile in profiles):
+        if not profiles.holds(shapes):
             raise TrtflowError(f"tune.traffic: no profile holds {spell_shapes(shapes)}.")
         targets.append(Target(shapes, each.weight))
     return targets
