@@ -20,7 +20,7 @@ import onnxruntime_ep_nv_tensorrt_rtx as provider
 import tensorrt_rtx as trt
 import torch
 from cuda.bindings import driver as cu
-from models import export
+from models import export, sample
 from polygraphy.backend.trt import TrtRunner, engine_from_bytes
 from polygraphy.logger import G_LOGGER
 from timing import medians
@@ -30,14 +30,6 @@ import trtflow
 G_LOGGER.module_severity = G_LOGGER.ERROR
 ort.set_default_logger_severity(4)
 ort.register_execution_provider_library(provider.get_ep_name(), provider.get_library_path())
-
-
-def sample(name, batch):
-    random = np.random.default_rng(0)
-    if name == "bert":
-        ids = random.integers(0, 30000, (batch, 128))
-        return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    return {"x": random.standard_normal((batch, 3, 224, 224), np.float32)}
 
 
 def independent_gpu_ms(plan, inputs):

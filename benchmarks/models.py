@@ -7,6 +7,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 
 IMAGE_MODELS = {
@@ -102,6 +103,14 @@ def export(name, folder):
                 dynamo=False,
             )
     return path
+
+
+def sample(name, batch):
+    random = np.random.default_rng(0)
+    if name == "bert":
+        ids = random.integers(0, 30000, (batch, 128))
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    return {"x": random.standard_normal((batch, 3, 224, 224), np.float32)}
 
 
 if __name__ == "__main__":

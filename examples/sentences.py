@@ -1,11 +1,10 @@
-"""Samples for MiniLM: `python examples/sentences.py FOLDER`. Needs `pip install tokenizers`."""
+"""Samples for MiniLM: `python examples/sentences.py FOLDER`. Needs `pip install transformers`."""
 
 import sys
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 SENTENCES = """\
 The night train to Vienna leaves from platform nine.
@@ -37,12 +36,6 @@ Please send me the signed contract before Friday noon.
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir(exist_ok=True)
-    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
-    tokenizer.no_padding()
-    for number, encoded in enumerate(tokenizer.encode_batch(SENTENCES.splitlines())):
-        np.savez(
-            folder / f"{number}.npz",
-            input_ids=[encoded.ids],
-            attention_mask=[encoded.attention_mask],
-            token_type_ids=[encoded.type_ids],
-        )
+    tokenizer = AutoTokenizer.from_pretrained("Xenova/all-MiniLM-L6-v2")
+    for number, sentence in enumerate(SENTENCES.splitlines()):
+        np.savez(folder / f"{number}.npz", **tokenizer(sentence, return_tensors="np"))

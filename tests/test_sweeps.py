@@ -133,6 +133,12 @@ def test_one_failure_costs_one_variant(server):
     assert report.description.facts["runs"] == "6"
 
 
+def test_runs_and_report_agree_on_the_experiment(server, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", MlflowClient(server).create_experiment("by its id"))
+    run(*CPU, "tracking.enabled=true", f"tracking.uri={server}")
+    assert run("pipeline=report", f"tracking.uri={server}").description.facts["runs"] == "1"
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_stop_and_resume(server, stop, work):
     Path("hold").touch()

@@ -133,6 +133,14 @@ def run_id_of(uri: str, store: str) -> str | None:
     return str(found[0].run_id) if found else None
 
 
+def experiment_in_force(asked: str | None) -> tuple[str, bool]:
+    """Its name, or its id, and whether it is the id."""
+    if name := asked or os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+        return name, False
+    given = os.environ.get("MLFLOW_EXPERIMENT_ID")
+    return given or "trtflow", bool(given)
+
+
 def recorded_runs(
     parent: str | None, experiment: str | None, latest: int, store: str
 ) -> dict[str, str]:
@@ -143,8 +151,7 @@ def recorded_runs(
             query = f"tags.mlflow.parentRunId = '{run.info.run_id}'"
             runs = client.search_runs([run.info.experiment_id], query, max_results=5000) or [run]
         else:
-            found = client.get_experiment_by_name(
-                experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "trtflow")
-            )
+            key, is_id = experiment_in_force(experiment)
+            found = client.get_experiment(key) if is_id else client.get_experiment_by_name(key)
             runs = client.search_runs([found.experiment_id], max_results=latest) if found else []
     return {run.info.run_id: run.info.run_name for run in runs if "trtflow.status" in run.data.tags}

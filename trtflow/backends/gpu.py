@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,12 +22,17 @@ class Gpu:
     index: int = field(compare=False)
     uuid: str = field(compare=False)
 
-    def quiet(self) -> Quiet:
-        """Shared by every trtflow process of this user on this machine."""
-        return Quiet(self.uuid)
-
     def __str__(self) -> str:
         return f"{self.name} ({self.capability})"
+
+
+def working(device: Gpu | None) -> AbstractContextManager[None]:
+    """Around any use of the GPU that would disturb a timing of this user's on this machine."""
+    return Quiet(device.uuid).working() if device else nullcontext()
+
+
+def alone(device: Gpu | None) -> AbstractContextManager[None]:
+    return Quiet(device.uuid).alone() if device else nullcontext()
 
 
 def find(index: int) -> Gpu | None:

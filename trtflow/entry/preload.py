@@ -31,5 +31,5 @@ def preload(settings: Settings, stages: Sequence[Stage]) -> None:
 def _open(found: gpu.Gpu) -> None:
     from trtflow.runtime import cuda
 
-    with suppress(TrtflowError), found.quiet().working():
+    with suppress(TrtflowError), gpu.working(found):
         cuda.device(found.index)

@@ -1,11 +1,10 @@
 """Checking an engine against its model and its budget."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from trtflow.artifacts import Context, Engine, Model, Settings, Skipped, Validation
-from trtflow.backends.gpu import Gpu
+from trtflow.backends import gpu
 from trtflow.flow.errors import Rejected
 from trtflow.graph.facts import facts_of
 from trtflow.graph.session import CannotRun
@@ -21,7 +20,7 @@ def check(
     engine: Engine,
     model: Model,
     graph: Path | None,
-    device: Gpu | None,
+    device: gpu.Gpu | None,
     budget: Budget,
     settings: Settings,
     context: Context,
@@ -36,10 +35,7 @@ def check(
         context,
         calibrated=manifest.is_calibrated,
     )
-    with (
-        device.quiet().working() if device else nullcontext(),
-        runners.OnEngine(engine, settings, context) as on_engine,
-    ):
+    with gpu.working(device), runners.OnEngine(engine, settings, context) as on_engine:
         if graph:
             run = _stand_in(graph, model, manifest.precision, reference, context)
         else:

@@ -1,4 +1,4 @@
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -33,7 +33,7 @@ def benchmark(
         context.warn("benchmark.layers: ONNX Runtime's layers are not timed.")
     cases = cases_for(model, engine.manifest.inputs, engine.profiles, settings, context)
     with ExitStack() as stack:
-        with device.quiet().working() if device else nullcontext():
+        with gpu.working(device):
             require_compiles(engine, cases, settings, context)
             loaded = stack.enter_context(runners.open_engine(engine, settings))
             calls = []
@@ -42,7 +42,7 @@ def benchmark(
                 loaded.warm(calls[-1][1])  # compiling need not wait for a quiet machine
         context.progress("waiting for a quiet machine")
         points = []
-        with context.alone(), device.quiet().alone() if device else nullcontext():
+        with context.alone(), gpu.alone(device):
             for corner, inputs in calls:
                 context.progress(spell_shapes(corner.shapes))
                 batch = batch_size(cases.inputs, corner.shapes)

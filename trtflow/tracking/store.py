@@ -2,7 +2,6 @@
 
 import functools
 import getpass
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -33,10 +32,10 @@ def client(store: str) -> Any:
 def experiment_id(to: Destination, name: str | None = None) -> str:
     from mlflow.exceptions import MlflowException
 
-    name = name or to.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
-    if not name and (given := os.environ.get("MLFLOW_EXPERIMENT_ID")):
-        return given
-    name, store = name or "trtflow", client(to.store)
+    name, is_id = sources.experiment_in_force(name or to.experiment)
+    if is_id:
+        return name
+    store = client(to.store)
     if (found := store.get_experiment_by_name(name)) is None:
         try:
             return str(store.create_experiment(name, _artifact_location(to)))

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 
 from trtflow.artifacts import Context, Corner, Model, Settings
@@ -61,7 +61,7 @@ def _scores(
             for each in inputs:
                 engine.warm(each)
         scores: list[list[float]] = [[] for _ in loaded]
-        with device.quiet().alone() if device else nullcontext():
+        with gpu.alone(device):
             for _ in range(_ROUNDS):
                 for engine, own in zip(loaded, scores, strict=True):
                     own.append(

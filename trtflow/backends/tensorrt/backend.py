@@ -1,7 +1,7 @@
 """Parsing and building in a process of their own, because the native code can abort."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -70,7 +70,7 @@ class TensorRT:
             shared = digest((self.library, self._gpu(options)))[:16]
             options = replace(options, timing_cache=self._loose / f"{shared}.timings")
         arguments = (self._gpu(options), path, profiles, options, folder / "model.engine")
-        with arguments[0].quiet().working() if arguments[0] else nullcontext():
+        with gpu.working(arguments[0]):
             plan: Plan = self._call("builder.build", context, options.timeout, *arguments)
         return plan
 
