@@ -41,6 +41,35 @@ def test_each_precision(dense, backend, precision, least):
         onnx.checker.check_model(result.engine.path, full_check=True)
 
 
+def test_fp8_leaves_out_the_convolutions_that_tensorrt_is_slow_at(caplog):
+    model = graphs.write(
+        """(float[batch,3,12,12] x) => (float[batch,16,?,?] y) {
+            stem = Conv(x, a, bias)
+            same = Identity(bias)
+            full = Conv(stem, b, same)
+            y = Conv<group=16>(full, c) }""",
+        a=noise(16, 3, 3, 3, scale=0.2),
+        b=noise(16, 16, 3, 3, scale=0.1),
+        c=noise(16, 1, 3, 3, scale=0.3),
+        bias=noise(16),
+    )
+    np.savez("d.npz", x=noise(8, 3, 12, 12))
+    result = run(model, *LOOSE, "data=d.npz", "precision=fp8")
+    assert result.status == RIGHT and result.conversion.quantized == ("to_full",)
+    assert where(result) == {"to_stem": "fp16", "to_y": "fp16"} and not caplog.records
+
+
+def test_fp32_sums_keep_the_weights_in_fp16():
+    model = graphs.write(
+        "(float[64,4096] x) => (float[64,256] y) { y = MatMul(x, w) }",
+        w=noise(4096, 256, scale=1 / 64),
+    )
+    plain, wide = (run(model, "precision=fp16", f"convert.fp32_sums={on}") for on in (False, True))
+    assert wide.status == RIGHT and wide.conversion == plain.conversion
+    assert wide.engine.sha256 != plain.engine.sha256 and wide.validation.error < 5e-4
+    assert wide.engine.bytes < 1.05 * plain.engine.bytes
+
+
 def test_quantizing_needs_real_data_and_a_budget():
     assert "real samples" in refused("precision=int8", "validate.tolerance=0.1")
     assert "no default budget" in refused("precision=fp8")

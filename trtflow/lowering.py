@@ -72,18 +72,16 @@ class Lowering:
         pins: dict[str, tuple[str, ...]],
         peaks: Mapping[str, float] | None,
         around: str | None,
+        fp32_sums: bool,
     ) -> tuple[Path, Conversion]:
         settings, context = self._settings, self._context
         backend = backends.choose(settings)
         lacking = backend.lacking(settings.precision)
-        first = Request(
-            settings.precision, pins, lacking, for_cpu=settings.backend == "onnxruntime"
-        )
-        first = replace(first, around=around or ("fp32" if first.for_cpu else "fp16"))
+        for_cpu = settings.backend == "onnxruntime"
+        around = around or ("fp32" if for_cpu else "fp16")
+        first = Request(settings.precision, pins, lacking, for_cpu, around, fp32_sums)
         # Every operator that builds in fp32 builds in fp16, so only the others are tried out.
-        tries_out = settings.precision != "fp16" and not (
-            first.for_cpu or settings.partition.enabled
-        )
+        tries_out = settings.precision != "fp16" and not (for_cpu or settings.partition.enabled)
 
         def make(folder: Path) -> tuple[Path, Conversion]:
             from trtflow.graph import precision

@@ -29,6 +29,26 @@ def lower(model: ir.Model, dtype: ir.DataType, keep: Collection[ir.Node]) -> Non
     passes.RemoveUnusedNodesPass()(model)
 
 
+def widen(node: ir.Node) -> None:
+    """Have a node compute in fp32, between 16-bit inputs and outputs."""
+    graph = node.graph
+    assert graph is not None
+    for index, value in enumerate(node.inputs):
+        if value is not None and value.dtype in _TYPE_NAMES:
+            up = cast(value, FLOAT, f"{node.name}/in{index}")
+            graph.insert_before(node, up)
+            node.replace_input_with(index, up.outputs[0])
+    for value in node.outputs:
+        if value.dtype is not None and value.dtype in _TYPE_NAMES:
+            down = cast(value, value.dtype, f"{value.name}/wide")
+            graph.insert_after(node, down)
+            rounded = down.outputs[0]
+            value.replace_all_uses_with(rounded, replace_graph_outputs=True)
+            down.replace_input_with(0, value)
+            value.name, rounded.name = rounded.name, value.name
+            value.type = ir.TensorType(FLOAT)
+
+
 @functools.cache
 def _lowerable_inputs(op: str, opset: int, type_name: str) -> tuple[bool, ...] | None:
     """Per input, whether it shares the operator's main type; None if that can't be this type."""

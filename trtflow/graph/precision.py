@@ -10,7 +10,7 @@ from trtflow.artifacts import Conversion, KeptNode
 from trtflow.graph import casting, io, policy, quantize, shares
 from trtflow.graph.facts import Seen
 from trtflow.graph.pins import pinned
-from trtflow.graph.request import QUANTIZED, Request
+from trtflow.graph.request import PRODUCTS, QUANTIZED, Request
 from trtflow.graph.shapes import infer_types
 
 # The first opsets with bf16 convolutions, and with fp8.
@@ -43,6 +43,8 @@ def convert(
         for node in quantize.candidates(model):
             name, operand = str(node.name), node.inputs[0] and node.inputs[0].name
             reason = "pinned" if name in pins else request.lacking.get(node.op_type)
+            if precision == "fp8" and not request.for_cpu and not quantize.suits_fp8(node):
+                reason = reason or "TensorRT has no fast fp8 kernel for its channels or filter"
             if name in kept:
                 continue
             if reason or not (peaks or {}).get(str(operand)):
@@ -72,6 +74,9 @@ def convert(
             for node in model.graph.all_nodes()
             if node.name in counts.keys() - kept and shares.precision_of(node) == "fp32"
         ]
-    io.save(model, target)
     weights, arithmetic = shares.weight_shares(model), shares.arithmetic_shares(model, counts)
+    for node in list(model.graph.all_nodes()) if request.fp32_sums else ():
+        if node.op_type in PRODUCTS and shares.precision_of(node) == "fp16":
+            casting.widen(node)  # TensorRT makes one fp16 kernel of it and its Casts
+    io.save(model, target)
     return Conversion(weights, arithmetic, tuple(named), data, tuple(quantized))

@@ -25,6 +25,15 @@ def candidates(model: ir.Model) -> list[ir.Node]:
     ]
 
 
+def suits_fp8(node: ir.Node) -> bool:
+    """TensorRT's fp8 convolutions take channels in sixteens, and filters of 32 values at most."""
+    weight = constant(node.inputs[1])
+    assert weight is not None
+    return not node.op_type.startswith("Conv") or not (
+        weight.shape[0] % 16 or weight.shape[1] % 16 or weight[0, 0].size > 32
+    )
+
+
 def channel_axis(node: ir.Node, rank: int) -> int:
     """The axis of a weight along which the node's output channels lie."""
     if node.op_type == "Gemm":
@@ -46,6 +55,10 @@ def quantize(
     from onnxruntime.quantization.quant_utils import add_infer_metadata
 
     chosen = [node for node in model.graph if node.name in names]
+    for node in chosen:  # PyTorch shares equal biases through an Identity, which the quantizer logs
+        alias = bias.producer() if (bias := (*node.inputs, None)[2]) else None
+        if alias and alias.op_type == "Identity":
+            node.replace_input_with(2, alias.inputs[0])
     used = {str(node.inputs[0].name) for node in chosen if node.inputs[0]}
     ends = {
         name: (np.array(-peaks[name], np.float32), np.array(peaks[name], np.float32))

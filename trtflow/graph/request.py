@@ -8,6 +8,8 @@ Scale = Literal["normal", "small", "unit", "pixels"]
 QUANTIZED = ("int8", "fp8")
 WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 """The operators that are quantized, where one operand is a weight."""
+PRODUCTS = ("MatMul", "Gemm")
+"""Those whose fp16 kernels TensorRT can be told to add up in fp32."""
 
 
 @dataclass(frozen=True)
@@ -20,3 +22,4 @@ class Request:
     for_cpu: bool = False
     around: str = "fp16"
     """The precision of what is not quantized."""
+    fp32_sums: bool = False

@@ -9,11 +9,11 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtflow.graph import io
+from trtflow.graph.casting import widen
 from trtflow.graph.nodes import SHAPE_ONLY, cast
 from trtflow.graph.session import Session
 from trtflow.graph.shapes import infer_types
 
-_LOW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _AS_THEY_ARE = (
     "Cast",
     "CastLike",
@@ -42,7 +42,7 @@ def with_rounding(path: Path) -> ir.Model:
             if value is not None and value.name
         )
         if tensors and node.op_type not in _AS_THEY_ARE and "dtype" not in node.attributes:
-            _widen(node)
+            widen(node)
     _widen_ends(model.graph)
     return model
 
@@ -60,22 +60,3 @@ def _widen_ends(graph: ir.Graph) -> None:
             graph.append(up := cast(value, ir.DataType.FLOAT, f"{value.name}/narrow"))
             graph.outputs[index] = wide = up.outputs[0]
             value.name, wide.name = wide.name, value.name
-
-
-def _widen(node: ir.Node) -> None:
-    graph = node.graph
-    assert graph is not None
-    for index, value in enumerate(node.inputs):
-        if value is not None and value.dtype in _LOW:
-            up = cast(value, ir.DataType.FLOAT, f"{node.name}/in{index}")
-            graph.insert_before(node, up)
-            node.replace_input_with(index, up.outputs[0])
-    for value in node.outputs:
-        if value.dtype is not None and value.dtype in _LOW:
-            down = cast(value, value.dtype, f"{value.name}/wide")
-            graph.insert_after(node, down)
-            rounded = down.outputs[0]
-            value.replace_all_uses_with(rounded, replace_graph_outputs=True)
-            down.replace_input_with(0, value)
-            value.name, rounded.name = rounded.name, value.name
-            value.type = ir.TensorType(ir.DataType.FLOAT)

@@ -25,6 +25,9 @@ def convert(
     fp16: Annotated[
         tuple[str, ...], "Nodes to put in fp16: unquantized, and past the guards."
     ] = (),
+    fp32_sums: Annotated[
+        bool, "Have fp16 matrix products add up in fp32; else TensorRT may add in fp16."
+    ] = False,
     scales: Annotated[
         tuple[Scale, ...],
         Field(min_length=1),
@@ -42,6 +45,7 @@ def convert(
 ) -> Network:
     """Rewrite the graph in the asked precision; nodes that it would ruin stay in a higher one."""
     unused = ["fp32"] * bool(fp32) + ["fp16"] * bool(fp16) if settings.precision == "fp32" else []
+    unused += ["fp32_sums"] * (fp32_sums and settings.precision in ("fp32", "bf16"))
     for name in unused + ["table"] * bool(table and settings.precision not in QUANTIZED):
         context.warn(f"convert.{name} has no effect with precision={settings.precision}.")
     if settings.precision == "fp32":
@@ -63,7 +67,7 @@ def convert(
     if quantizes:
         peaks = tables.read(table, native_table) if table else lowering.peaks()
         files.write_text(context.folder / tables.FILE, tables.write(peaks))
-    path, conversion = lowering.rewrite({"fp16": fp16, "fp32": fp32}, peaks, around)
+    path, conversion = lowering.rewrite({"fp16": fp16, "fp32": fp32}, peaks, around, fp32_sums)
     conversion = replace(conversion, calibrated=lowering.calibrates)
     precision = conversion.reached(settings.precision)
     if precision != settings.precision:
