@@ -20,7 +20,9 @@ def line(name, result):
 
 
 def main(words):
-    plain = trtflow.sweep([*words, "precision=fp16,fp32", "validate.tolerance=1"], quiet=True)
+    plain = trtflow.sweep(
+        [*words, "precision=fp16,fp32", "validate.tolerance=1", "benchmark.seconds=0.1"], quiet=True
+    )
     fp16, fp32 = plain
     line("plain fp16", fp16)
     line("fp32", fp32)

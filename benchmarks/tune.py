@@ -45,7 +45,8 @@ def compare(folder, name):
     (result,) = outputs.glob("2*/*/result.json")
     for key, value in json.loads(result.read_text())["description"]["facts"].items():
         print(f"    {key}: {value}")
-    swept = trtflow.sweep([*words, "precision=fp32,fp16,bf16", "benchmark.seconds=0.1"], quiet=True)
+    plain = ["precision=fp32,fp16,bf16", "validate.tolerance=0.01", "benchmark.seconds=0.1"]
+    swept = trtflow.sweep([*words, *plain], quiet=True)
     with ExitStack() as stack:
         contenders = {
             "tuned": stack.enter_context(trtflow.load(result.parent)),

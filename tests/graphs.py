@@ -122,6 +122,16 @@ def prefix():
     )
 
 
+def residual(width=256, depth=12):
+    """Each sum of the stream rounds a little, and no node stands out."""
+    lines, weights = ["v0 = Identity(x)"], {}
+    for i in range(depth):
+        lines += [f"m{i} = MatMul(v{i}, w{i})", f"v{i + 1} = Add(m{i}, v{i})"]
+        weights[f"w{i}"] = noise(width, width, scale=0.1 * width**-0.5, seed=i)
+    body = "\n".join([*lines, f"y = Identity(v{depth})"])
+    return write(f"(float[batch,{width}] x) => (float[batch,{width}] y) {{ {body} }}", **weights)
+
+
 def with_offset(width=256, depth=6):
     """Two nodes round away most digits, though no value comes near fp16's limits."""
     lines, weights = ["v0 = Identity(x)"], {"offset": 700.0}

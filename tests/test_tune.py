@@ -9,8 +9,8 @@ import trtflow
 from conftest import HAS_GPU, QUICK, refused, run
 from graphs import noise
 from trtflow import lookup
-from trtflow.graph.sensitivity import blame
 from trtflow.manifest import open_engine
+from trtflow.tuning.blame import blame
 
 TUNE = ["pipeline=tune", "+dims.batch=[1,4,8]", *QUICK]
 HERE = f"backend={'tensorrt' if HAS_GPU else 'onnxruntime'}"
@@ -68,6 +68,16 @@ def test_rounding_is_mended_with_few_nodes():
     assert kept or HAS_GPU
 
 
+def test_spread_rounding_is_mended_without_giving_up_the_products():
+    words = [HERE, graphs.residual(), "dims.batch=8", "precision=fp16"]
+    budget = 0.6 * run(*words, *QUICK).validation.error
+    result = run(*TUNE, *words, f"validate.tolerance={budget}")
+    assert result.status == "verified" and result.validation.error <= budget
+    assert result.conversion.kept and result.conversion.arithmetic["fp16"] > 0.9
+    direct = run(f"config={result.folder}/winner.yaml", "output_dir=fresh")
+    assert direct.validation.error == pytest.approx(result.validation.error)
+
+
 def test_a_metric_can_be_the_budget():
     np.savez("d.npz", x=noise(32, 32))
     words = [
@@ -100,8 +110,14 @@ def test_a_size_limit_gives_up_the_one_shape_profiles():
 
 def test_blame_finds_the_worst_of_many_in_few_measurements():
     errors = dict.fromkeys(map(str, range(1000)), 1e-4) | {"137": 0.5, "802": 0.2}
-    blamed = blame(list(errors), lambda low: sum(errors[node] ** 2 for node in low) ** 0.5, 44)
-    assert list(blamed.items())[:2] == [("137", 0.5), ("802", 0.2)] and len(blamed) == 1000
+    asked = []
+
+    def measure(groups):
+        asked.extend(groups)
+        return [sum(errors[node] ** 2 for node in group) ** 0.5 for group in groups]
+
+    blamed = blame(list(errors), measure, 44)
+    assert len(asked) == 44 and blamed == pytest.approx(errors)
 
 
 def test_a_precision_that_is_asked_for_is_the_one_tuned():

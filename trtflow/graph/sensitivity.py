@@ -3,9 +3,7 @@
 One graph serves every question: in it, each node rounds or not by a switch that is an input.
 """
 
-import heapq
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +24,7 @@ _TYPES = {
 
 
 class Switchboard:
-    """`nodes` are the ones in low precision: `only` those, or else all that compute but `kept`."""
+    """`nodes`, with their operators, are the low ones: `only` those, or else all that compute but `kept`."""
 
     def __init__(
         self,
@@ -49,7 +47,7 @@ class Switchboard:
             for n in model.graph
             if (n.name in only if only else _rounds(n) and n.name not in kept)
         ]
-        self.nodes = [str(node.name) for node in chosen]
+        self.nodes = {str(node.name): node.op_type for node in chosen}
         activations = {
             node: peaks.get(str(node.inputs[0] and node.inputs[0].name), 1.0) for node in chosen
         }
@@ -72,7 +70,9 @@ class Switchboard:
 
     def _wire(self, node: ir.Node, switch: ir.Value, peak: float) -> None:
         is_quantized = self._precision in QUANTIZED
-        for index, value in enumerate(node.inputs[: 2 if is_quantized else None]):
+        # Rounding the rows that are taken from a table is the same as rounding all of it.
+        operands = () if node.op_type == "Gather" else node.inputs[: 2 if is_quantized else None]
+        for index, value in enumerate(operands):
             if value is not None and floats([value]) and not (node.op_type == "Resize" and index):
                 steps = self._switched(value, switch, self._scale(node, value, peak))
                 self._graph.insert_before(node, steps)
@@ -144,30 +144,3 @@ def _rounds(node: ir.Node) -> bool:
         "Cast",
         "If",
     )
-
-
-def blame(
-    nodes: Sequence[str], error: Callable[[Collection[str]], float], trials: int
-) -> dict[str, float]:
-    """Each node's error when it alone is low, largest first, from about `trials` measurements.
-
-    Roundings are independent, so squared errors add up. The worst group is halved again and again;
-    the nodes of a group that is never split share its error.
-    """
-
-    def entry(group: Sequence[str]) -> tuple[float, Sequence[str]]:
-        return -error(set(group)), group
-
-    heap = [entry(nodes)]
-    blamed: dict[str, float] = {}
-    for _ in range(trials // 2):
-        while heap and len(heap[0][1]) <= 1:
-            negative, group = heapq.heappop(heap)
-            blamed |= dict.fromkeys(group, -negative)
-        if heap:
-            _, group = heapq.heappop(heap)
-            for half in (group[: len(group) // 2], group[len(group) // 2 :]):
-                heapq.heappush(heap, entry(half))
-    for negative, group in heap:
-        blamed |= dict.fromkeys(group, -negative / math.sqrt(len(group) or 1))
-    return dict(sorted(blamed.items(), key=lambda item: -item[1]))

@@ -59,8 +59,10 @@ def choose(
         checked = trials.on_holdout(trial.candidate, trial.result.folder)
         if checked and checked.status == "verified" and checked.validation:
             return trial, checked.validation.error
+        found = f" (error {checked.validation.error:.3g})" if checked and checked.validation else ""
         context.warn(
-            f"{trial.candidate.name} met the budget in the search, but not on the held-out samples."
+            f"{trial.candidate.name} met the budget in the search, but not on the held-out samples"
+            f"{found}. With more `data`, the search sees more of the hard ones."
         )
     closest = sorted(trials.done.values(), key=lambda trial: trial.error)[:3]
     lines = [
@@ -112,11 +114,10 @@ def describe(
         )
         facts[f"trial: {trial.candidate.name}"] = figures + verdict
     facts["winner"] = f"{winner.candidate.name}; error {held_out:.2g} on the held-out samples"
-    blamed = search.blamed.get(winner.candidate.precision, {})
-    facts |= {
-        f"kept higher: {node}": f"alone it gave an error of {blamed[node]:.2g}"
-        for node in winner.candidate.kept
-    }
+    if kept := winner.candidate.kept:
+        errors = search.repairs[winner.candidate.precision].alone(kept)
+        for node in sorted(kept, key=lambda node: -errors[node]):
+            facts[f"kept higher: {node}"] = f"alone it gave an error of {errors[node]:.2g}"
     context.log_metric("tune.trials", len(trials.done))
     context.log_metric("tune.score_ms", winner.score)
     context.log_metric("tune.holdout_error", held_out)

@@ -1,94 +1,111 @@
 """Finding the few nodes whose rounding makes a candidate miss its budget."""
 
-import itertools
+import bisect
+import functools
 import time
-from collections.abc import Collection
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings
+from trtflow.flow.worker import cores
 from trtflow.graph import tables
-from trtflow.graph.sensitivity import Switchboard, blame
+from trtflow.graph.request import WEIGHTED
+from trtflow.graph.sensitivity import Switchboard
 from trtflow.measure.cases import Case, cases_for
 from trtflow.measure.errors import Tally
 from trtflow.measure.validation import add_outputs
+from trtflow.tuning.blame import Group, blame
 from trtflow.tuning.space import Candidate
 from trtflow.tuning.trials import Trial
 
-_MOST_MEASUREMENTS, _SECONDS, _ROWS = 300, 12.0, 4
+_FEWEST_MEASUREMENTS, _SECONDS, _ROWS = 24, 12.0, 2
+# On an H100, keeping a BERT's product in fp32 costs the time of about this many of its other nodes.
+_PRODUCT_COST = 30
+# Of the error that should just pass, since the CPU's is not quite the engine's.
+_BOLD, _CAUTIOUS = 0.92, 0.78
 
 
 class Repair:
-    """`blamed` holds the error that each low node causes by itself, largest first."""
+    """Puts a trial's low nodes in order, by the error that each causes for what it costs to keep."""
 
     def __init__(
-        self,
-        trial: Trial,
-        model: Model,
-        network: Network,
-        profiles: Profiles,
-        settings: Settings,
-        context: Context,
+        self, trial: Trial, model: Model, network: Network, settings: Settings, context: Context
     ) -> None:
-        conversion, self._trial = trial.result.conversion, trial
-        assert conversion is not None
-        table = trial.result.folder / tables.FILE
+        result = trial.result
+        assert result.conversion and result.validation and result.profiles
+        table = result.folder / tables.FILE
         self._board = Switchboard(
             network.path,
             context.cache.new_folder(),
             trial.candidate.precision,
-            {each.node for each in conversion.kept},
-            conversion.quantized,
+            {each.node for each in result.conversion.kept},
+            result.conversion.quantized,
             tables.read(table) if table.exists() else {},
         )
-        self._cases = cases_for(
-            model, network.inputs, profiles, replace(settings, data_part="search"), context
-        )
-        self._samples = [self._few_rows(case) for case in itertools.islice(self._cases, 2)]
+        settings = replace(settings, data_part="search")
+        self._cases = cases_for(model, network.inputs, Profiles(result.profiles), settings, context)
+        worst = max(result.validation.outputs, key=lambda output: output.error).worst_sample
+        first = next(iter(self._cases))
+        found = next((case for case in self._cases if worst in case.rows), first)
+        self._samples = [self._few_rows(found, worst)]
+        if first.rows != found.rows:
+            self._samples.append(self._few_rows(first, worst))
         self._right = [self._board(case.inputs, ()) for case in self._samples]
-        started = time.perf_counter()
-        self._whole = self._error(set(self._board.nodes))
-        affordable = int(_SECONDS / (time.perf_counter() - started))
-        self.blamed = blame(
-            self._board.nodes, self._error, min(max(affordable, 24), _MOST_MEASUREMENTS)
-        )
+        self._error = functools.cache(self._measure)
+        self._order = self._ordered()
 
-    def _few_rows(self, case: Case) -> Case:
+    def _few_rows(self, case: Case, worst: str) -> Case:
+        axes = self._cases.axes
         dynamic = [
-            t
-            for t in self._cases.inputs
-            if t.name in self._cases.axes and t.shape[self._cases.axes[t.name]] < 0
+            t.name for t in self._cases.inputs if t.name in axes and t.shape[axes[t.name]] < 0
         ]
-        if not dynamic or len(case.rows) <= _ROWS:
+        if not dynamic:
             return case
-        cut = {
-            t.name: case.inputs[t.name].take(range(_ROWS), self._cases.axes[t.name])
-            for t in dynamic
-        }
-        return replace(case, inputs=case.inputs | cut, rows=case.rows[:_ROWS])
+        rows = sorted(range(len(case.rows)), key=lambda row: case.rows[row] != worst)[:_ROWS]
+        cut = {name: case.inputs[name].take(rows, axes[name]) for name in dynamic}
+        return replace(case, inputs=case.inputs | cut, rows=tuple(case.rows[row] for row in rows))
 
-    def _error(self, low: Collection[str]) -> float:
+    def _measure(self, low: Group) -> float:
         tallies = [Tally(tensor.name) for tensor in self._cases.model.outputs]
         for case, right in zip(self._samples, self._right, strict=True):
-            add_outputs(tallies, self._cases, case, self._board(case.inputs, low), right)
+            add_outputs(tallies, self._cases, case, self._board(case.inputs, set(low)), right)
         return max(tally.result().error for tally in tallies)
 
-    def candidate(self, margin: float) -> Candidate | None:
-        """The shortest run of the worst nodes that leaves `margin` times the error allowed."""
-        validation, order = self._trial.result.validation, list(self.blamed)
-        assert validation is not None
-        # A missed metric says nothing of how far the error must fall, so the margin alone does.
-        allowed = self._whole * 0.8
-        if validation.error > validation.tolerance:
-            # The engine's error is not the CPU's: take whichever reading asks for fewer nodes.
-            scaled = self._whole * min(validation.tolerance / validation.error, 0.8)
-            allowed = max(scaled, min(validation.tolerance, self._whole))
-        allowed *= margin
-        low, high = 1, len(order)
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (
-                (low, middle) if self._error(set(order[middle:])) <= allowed else (middle + 1, high)
-            )
-        if low >= len(order):
-            return None
-        return replace(self._trial.candidate, kept=(*self._trial.candidate.kept, *order[:low]))
+    def _errors(self, groups: Sequence[Group]) -> list[float]:
+        with ThreadPoolExecutor(cores()) as pool:
+            return list(pool.map(self._error, groups))
+
+    def alone(self, nodes: Sequence[str]) -> dict[str, float]:
+        """The error that each of these causes when no other node is low."""
+        return dict(zip(nodes, self._errors([(node,) for node in nodes]), strict=True))
+
+    def _ordered(self) -> Group:
+        nodes, started = self._board.nodes, time.perf_counter()
+        probed = len(self.alone(list(nodes)[: cores()]))
+        affordable = int(probed * _SECONDS / (time.perf_counter() - started))
+        blamed = blame(list(nodes), self._errors, max(affordable, _FEWEST_MEASUREMENTS), cores())
+        costs = {node: _PRODUCT_COST if op in WEIGHTED else 1 for node, op in nodes.items()}
+        return tuple(sorted(nodes, key=lambda node: -(blamed[node] ** 2) / costs[node]))
+
+    def candidates(self, missed: Trial) -> list[Candidate]:
+        """The trial with more nodes kept: as many as its measured error asks for, and some more."""
+        assert missed.result.validation
+        tolerance, now = missed.result.validation.tolerance, len(missed.candidate.kept)
+        # A missed metric says nothing of how far the error must fall.
+        ratio = tolerance / missed.error if missed.error > tolerance else 0.8
+        allowed = self._error(self._order[now:]) * ratio
+        # At first, the engine may add error of its own, which fp32 sums then take out.
+        hoped = max(allowed, tolerance) if missed.error > tolerance and not now else allowed
+        counts = (self._fewest(limit, now) for limit in (hoped * _BOLD, allowed * _CAUTIOUS))
+        return [
+            replace(missed.candidate, kept=self._order[:count])
+            for count in counts
+            if count < len(self._order)
+        ]
+
+    def _fewest(self, limit: float, least: int) -> int:
+        def is_enough(count: int) -> bool:
+            return self._error(self._order[count:]) <= limit
+
+        return bisect.bisect_left(range(len(self._order)), True, least, key=is_enough)

@@ -9,8 +9,8 @@ from trtflow.tuning.repair import Repair
 from trtflow.tuning.space import Candidate
 from trtflow.tuning.trials import Trial, Trials
 
-_MARGINS = ((1.0, 0.7), (0.4, 0.15))
-_WORTH_MENDING = 0.97  # of the best score: mending only makes a candidate slower
+_ROUNDS = 3
+_WORTH_A_TRIAL = 0.97  # of another score
 
 
 class Search:
@@ -19,11 +19,14 @@ class Search:
         trials: Trials,
         repair: Callable[[Trial], Repair | None],
         variations: Sequence[Mapping[str, Any]],
+        *,
         may_drop_tf32: bool,
+        may_widen_sums: bool,
     ) -> None:
         self._trials, self._repair = trials, repair
-        self._variations, self._may_drop_tf32 = variations, may_drop_tf32
-        self.blamed: dict[str, dict[str, float]] = {}
+        self._variations = variations
+        self._may_drop_tf32, self._may_widen_sums = may_drop_tf32, may_widen_sums
+        self.repairs: dict[str, Repair] = {}
 
     @property
     def passed(self) -> list[Trial]:
@@ -48,31 +51,45 @@ class Search:
         if (best := self.best) and replace(
             best.candidate, build=(), one_shapes=one_shapes
         ) != likely:
-            self._trials.run(self._others_like(best.candidate))
+            self._trials.run(self._others_like(best.candidate, self._range_keeps_up(likely)))
 
-    def _others_like(self, candidate: Candidate) -> list[Candidate]:
+    def _others_like(self, candidate: Candidate, range_alone: bool = True) -> list[Candidate]:
         varied = [candidate.with_build(**settings) for settings in self._variations]
-        return [replace(candidate, one_shapes=False), *varied]
+        return [*[replace(candidate, one_shapes=False)] * range_alone, *varied]
+
+    def _range_keeps_up(self, candidate: Candidate) -> bool:
+        """Whether the range alone is worth a try in another precision, going by this one."""
+        done = self._trials.done
+        both, alone = done.get(candidate), done.get(replace(candidate, one_shapes=False))
+        return not (both and alone and both.score < alone.score * _WORTH_A_TRIAL)
 
     def _could_win(self, trial: Trial) -> bool:
-        return trial.score < (self.best.score if self.best else math.inf) * _WORTH_MENDING
+        """Mending only makes a candidate slower."""
+        return trial.score < (self.best.score if self.best else math.inf) * _WORTH_A_TRIAL
 
     def _mend(self, trial: Trial) -> None:
         if not self._could_win(trial):
             return
         if trial.candidate.precision == "fp32":
-            self._trials.run(self._with_exact_fp32(trial.candidate))
+            self._trials.run(self._more_exact(trial.candidate))
             return
         if (repair := self._repair(trial)) is None:
             return
-        self.blamed[trial.candidate.precision] = repair.blamed
-        for margins in _MARGINS:
-            mended = filter(None, map(repair.candidate, margins))
-            tried = self._trials.run(each for one in mended for each in self._with_exact_fp32(one))
-            if any(each.passed for each in tried) or not any(map(self._could_win, tried)):
+        self.repairs[trial.candidate.precision] = repair
+        mended = [each for one in repair.candidates(trial) for each in self._more_exact(one)]
+        for _ in range(_ROUNDS):
+            missed = [each for each in self._trials.run(mended) if each.missed_budget]
+            closest = min(missed, key=lambda each: each.error, default=None)
+            if closest is None or not self._could_win(closest):
                 return
+            mended = repair.candidates(closest)
 
-    def _with_exact_fp32(self, candidate: Candidate) -> list[Candidate]:
-        """TF32 rounds a product's operands as fp16 does, so a node kept in fp32 may need it off."""
-        needs = self._may_drop_tf32 and candidate.precision in ("fp32", "fp16")
-        return [candidate, *[candidate.with_build(tf32=False)] * needs]
+    def _more_exact(self, candidate: Candidate) -> list[Candidate]:
+        """It, and the ways to take out error that the kernels add and the CPU's measure lacks."""
+        ways = [candidate]
+        if self._may_widen_sums and candidate.precision == "fp16":
+            ways.append(replace(candidate, fp32_sums=True))
+        # TF32 rounds a product's operands as fp16 does, so a node kept in fp32 may need it off.
+        if self._may_drop_tf32 and candidate.precision in ("fp32", "fp16"):
+            ways.append(ways[-1].with_build(tf32=False))
+        return ways

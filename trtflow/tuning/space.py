@@ -35,11 +35,16 @@ class Candidate:
     precision: str
     one_shapes: bool
     kept: tuple[str, ...] = ()
+    fp32_sums: bool = False
     build: tuple[tuple[str, Any], ...] = ()
 
     @property
     def name(self) -> str:
-        parts = [self.precision, *["one-shape profiles"] * self.one_shapes]
+        parts = [
+            self.precision,
+            *["one-shape profiles"] * self.one_shapes,
+            *["fp32 sums"] * self.fp32_sums,
+        ]
         if self.kept:
             parts.append(f"{len(self.kept)} nodes higher ({digest(self.kept)[:4]})")
         return ", ".join([*parts, *(f"{key}={str(value).lower()}" for key, value in self.build)])
@@ -91,7 +96,8 @@ def config_of(
     pin = "fp16" if candidate.precision in QUANTIZED else "fp32"
     pinned = base["stages"]["convert"][pin]
     stages: Mapping[str, Any] = {
-        "convert": {pin: [*([pinned] if isinstance(pinned, str) else pinned), *candidate.kept]},
+        "convert": {pin: [*([pinned] if isinstance(pinned, str) else pinned), *candidate.kept]}
+        | ({"fp32_sums": True} if candidate.fp32_sums else {}),
         "build": dict(candidate.build),
         "benchmark": {"shapes": [spell_shapes(target.shapes) for target in targets]},
     }

@@ -10,7 +10,7 @@ from trtflow.backends import gpu
 from trtflow.flow.errors import TrtflowError
 from trtflow.flow.runner import Invocation, Revision
 from trtflow.flow.typed import AnyCase, Size
-from trtflow.graph.request import QUANTIZED, WEIGHTED
+from trtflow.graph.request import PRODUCTS, QUANTIZED, WEIGHTED
 from trtflow.settings import Precision
 from trtflow.tuning.space import Traffic
 
@@ -61,7 +61,7 @@ def tune(
         context.progress(f"{trial.candidate.name}: finding the nodes to keep higher")
         try:
             return (
-                Repair(trial, model, network, profiles, settings, context)
+                Repair(trial, model, network, settings, context)
                 if trial.result.conversion
                 else None
             )
@@ -76,7 +76,14 @@ def tune(
     trials = Trials(
         config_of, objective, settings, invocation.overrides, context, time.time() + seconds
     )
-    search = Search(trials, repair, variations, may_drop_tf32=standard and build["tf32"] is None)
+    has_products = bool(network.operators.keys() & PRODUCTS)
+    search = Search(
+        trials,
+        repair,
+        variations,
+        may_drop_tf32=standard and build["tf32"] is None,
+        may_widen_sums=on_gpu and has_products and not base["stages"]["convert"]["fp32_sums"],
+    )
     try:
         one_shapes = on_gpu and bool(space.one_shape_profiles(profiles, targets))
         search.run(

@@ -113,7 +113,7 @@ class Trials:
         # Timed even if it misses the budget, to show whether mending it could pay.
         quick = {
             "data_part": "search",
-            "stages": {"benchmark": {"before": "validate", "warmup": 0.05, "seconds": 0.15}},
+            "stages": {"benchmark": {"before": "validate", "warmup": 0.03, "seconds": 0.08}},
         }
         variants = [self._variant(each.name, merge(self._config_of(each), quick)) for each in new]
         self._batch.run(variants, self.deadline)
