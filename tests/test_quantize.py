@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
-from onnxruntime.quantization import CalibrationMethod, write_calibration_table
+from onnxruntime.quantization import CalibrationMethod, quantize_dynamic, write_calibration_table
 from onnxruntime.quantization.calibrate import TensorsData
 
 import graphs
@@ -57,6 +58,41 @@ def test_fp8_leaves_out_the_convolutions_that_tensorrt_is_slow_at(caplog):
     result = run(model, *LOOSE, "data=d.npz", "precision=fp8")
     assert result.status == RIGHT and result.conversion.quantized == ("to_full",)
     assert where(result) == {"to_stem": "fp16", "to_y": "fp16"} and not caplog.records
+
+
+@pytest.fixture
+def rectified():
+    np.savez("d.npz", x=noise(32, 32))
+    model = graphs.write(
+        """(float[batch,32] x) => (float[batch,24] y) {
+            h = MatMul(x, a)
+            r = Relu(h)
+            y = MatMul(r, b) }""",
+        a=noise(32, 48, scale=0.2),
+        b=noise(48, 24),
+    )
+    return [model, "data=d.npz", *LOOSE, "backend=onnxruntime"]
+
+
+def test_fp8_keeps_a_relu_on_the_cpu(rectified):
+    assert run(*rectified, "precision=fp8").status == "verified"
+
+
+def test_the_cpu_computes_int8_in_int8(rectified):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "fused.onnx"
+    onnxruntime.InferenceSession(run(*rectified, "precision=int8").engine.path, options)
+    assert "MatMul" not in {node.op_type for node in onnx.load("fused.onnx").graph.node}
+
+
+def test_an_fp16_pin_holds_with_fp32_around_it(rectified):
+    result = run(*rectified, "precision=int8", "convert.fp16=to_y")
+    assert where(result) == {"to_y": "fp16"} and result.conversion.arithmetic["fp16"] > 0.3
+
+
+def test_a_dynamically_quantized_model_is_int8(rectified):
+    quantize_dynamic("m.onnx", "dynamic.onnx")
+    assert run(*rectified, "model=dynamic.onnx").engine.precision == "int8"
 
 
 def test_fp32_sums_keep_the_weights_in_fp16():

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,6 +67,8 @@ def test_rounding_is_mended_with_few_nodes():
     assert not kept or {"to_up", "to_v3"} == kept  # a GPU may fuse the two and round only once
     assert all(f"kept higher: {node}" in result.description.facts for node in kept)
     assert kept or HAS_GPU
+    page = (result.folder / "report.html").read_text()
+    assert "on the held-out samples" in page and all(f"higher: {node}" in page for node in kept)
 
 
 def test_spread_rounding_is_mended_without_giving_up_the_products():
@@ -75,7 +78,7 @@ def test_spread_rounding_is_mended_without_giving_up_the_products():
     assert result.status == "verified" and result.validation.error <= budget
     assert result.conversion.kept and result.conversion.arithmetic["fp16"] > 0.9
     direct = run(f"config={result.folder}/winner.yaml", "output_dir=fresh")
-    assert direct.validation.error == pytest.approx(result.validation.error)
+    assert direct.status == "verified" and direct.conversion == result.conversion
 
 
 def test_a_metric_can_be_the_budget():
@@ -88,6 +91,23 @@ def test_a_metric_can_be_the_budget():
     ]
     result = run(*TUNE, HERE, graphs.dense(), *words)
     assert result.engine.precision == "int8" and result.validation.metric_value >= 0.999
+    assert "cosine 0.999" in result.description.facts["winner"]
+
+
+def test_a_mistake_does_not_let_a_slower_trial_win():
+    words = [*TUNE, HERE, graphs.dense()]
+    assert 'Did you mean "Tanh"' in refused(*words, "convert.fp32=Tahn")
+    assert "real samples" in refused(*words, "tune.precisions=[int8,fp16]")
+    assert "1 at most" in refused(*words, "validate.metric=top1", "validate.metric_min=99")
+    Path("mine.py").write_text("def broken(outputs, reference):\n    raise ValueError('oops')")
+    message = refused(*words, "precision=fp16", "validate.metric=mine.broken")
+    assert "every trial failed" in message and "oops" in message
+
+
+def test_a_model_that_arrives_low_is_named_by_its_precision():
+    low = run(graphs.dense(), "+dims.batch=4", "precision=fp16", "backend=onnxruntime").engine.path
+    facts = run(*TUNE, HERE, f"model={shutil.copy(low, 'low.onnx')}").description.facts
+    assert facts["winner"].startswith("fp16")
 
 
 def test_fails_with_the_closest_when_nothing_meets_the_budget():

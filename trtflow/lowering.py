@@ -8,7 +8,7 @@ from trtflow import backends
 from trtflow.artifacts import Context, Conversion, Model, Network, Profiles, Settings
 from trtflow.flow.errors import TrtflowError
 from trtflow.graph.facts import Seen, content_hash, versions
-from trtflow.graph.request import QUANTIZED, WEIGHTED, Request, Scale
+from trtflow.graph.request import QUANTIZED, WEIGHTED, Request, Scale, default_around
 from trtflow.measure.calibration import Calibration
 from trtflow.measure.cases import cases_for
 
@@ -78,7 +78,7 @@ class Lowering:
         backend = backends.choose(settings)
         lacking = backend.lacking(settings.precision)
         for_cpu = settings.backend == "onnxruntime"
-        around = around or ("fp32" if for_cpu else "fp16")
+        around = around or default_around(settings.backend)
         first = Request(settings.precision, pins, lacking, for_cpu, around, fp32_sums)
         # Every operator that builds in fp32 builds in fp16, so only the others are tried out.
         tries_out = settings.precision != "fp16" and not (for_cpu or settings.partition.enabled)

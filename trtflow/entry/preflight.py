@@ -26,6 +26,8 @@ def preflight(settings: Settings, stages: Sequence[Stage]) -> None:
             bounded = asked.get("metric_min") is not None or asked.get("metric_max") is not None
             if bounded and not asked["metric"]:
                 raise TrtflowError(f"a bound needs its metric:  {stage.name}.metric=top1")
+            if asked["metric"] in ("top1", "cosine") and (asked.get("metric_min") or 0) > 1:
+                raise TrtflowError(f"{asked['metric']} is 1 at most:  {stage.name}.metric_min=0.99")
             if (
                 builds
                 and settings.precision in QUANTIZED

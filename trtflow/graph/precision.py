@@ -61,7 +61,10 @@ def convert(
         kept |= {str(node.name): request.lacking[node.op_type] for node in lacking}
     named = [KeptNode(name, why, "fp32") for name, why in kept.items()]
     if precision in QUANTIZED and request.around == "fp32":
-        named += [KeptNode(name, why, "fp32") for name, why in unquantized.items()]
+        if low := {name for name, pin in pins.items() if pin == "fp16"}:
+            rest = {node for node in model.graph.all_nodes() if node.name not in low}
+            casting.lower(model, ir.DataType.FLOAT16, rest)
+        named += [KeptNode(name, why, pins.get(name, "fp32")) for name, why in unquantized.items()]
     else:
         dtype = ir.DataType.BFLOAT16 if is_bf16 else ir.DataType.FLOAT16
         # In fp16, TensorRT-RTX's quantized products give NaN, so their Q/DQ stay typed fp32.

@@ -59,18 +59,25 @@ def quantize(
         alias = bias.producer() if (bias := (*node.inputs, None)[2]) else None
         if alias and alias.op_type == "Identity":
             node.replace_input_with(2, alias.inputs[0])
-    used = {str(node.inputs[0].name) for node in chosen if node.inputs[0]}
-    ends = {
-        name: (np.array(-peaks[name], np.float32), np.array(peaks[name], np.float32))
-        for name in used
-    }
+    results = [
+        node.outputs[0].name
+        for node in chosen
+        if for_cpu and precision == "int8" and _cpu_fuses_only_whole(node)
+    ]
+    results = [name for name in results if peaks.get(str(name))]
+    # The quantizer pairs all results or none; the pairs that are not wanted are taken out again.
+    used = [
+        str(value.name) for node in chosen for value in (node.inputs[0], *node.outputs) if value
+    ]
+    tops = {name: np.array(peaks.get(name) or 1, np.float32) for name in used}
+    ends = {name: (np.array(-top), top) for name, top in tops.items()}
     options = {
         "ActivationSymmetric": True,
         "WeightSymmetric": True,
         "QuantizeBias": False,
         # TensorRT quantizes weights itself; so does ONNX Runtime only if they come quantized.
         "AddQDQPairToWeight": not for_cpu or precision == "fp8",
-        "OpTypesToExcludeOutputQuantization": list(WEIGHTED),
+        "OpTypesToExcludeOutputQuantization": [] if results else list(WEIGHTED),
         "TensorQuantOverrides": {
             str(weight.name): [{"axis": channel_axis(node, len(weight.shape)), "symmetric": True}]
             for node in chosen
@@ -85,18 +92,29 @@ def quantize(
     )
     result = ir.from_proto(quantizer.quantize_model())
     passes.TopologicalSortPass()(result)
-    _spare_other_users(result, names)
+    _spare_other_users(result, names, results)
+    passes.RemoveUnusedNodesPass()(result)
     _set_type(result, precision)
     return result
 
 
-def _spare_other_users(model: ir.Model, names: Collection[str]) -> None:
+def _cpu_fuses_only_whole(node: ir.Node) -> bool:
+    """Whether ONNX Runtime computes it in int8 only if its result is quantized too."""
+    after = {user.op_type for user in node.outputs[0].consumers()}
+    return not node.outputs[0].is_graph_output() and (
+        node.op_type == "Conv" or bool(after & {"Relu", "Clip"})
+    )
+
+
+def _spare_other_users(
+    model: ir.Model, names: Collection[str], but: Collection[str | None]
+) -> None:
     """The quantizer gives every user of a tensor the rounded one, pinned nodes included."""
     for node in model.graph:
         quantizer = node.inputs[0].producer() if node.inputs and node.inputs[0] else None
         if node.op_type == "DequantizeLinear" and quantizer and (source := quantizer.inputs[0]):
             rounded = node.outputs[0]
-            for user, index in list(rounded.uses()):
+            for user, index in list(rounded.uses()) if source.name not in but else ():
                 if user.name not in names:
                     user.replace_input_with(index, source)
             for index, output in enumerate(model.graph.outputs):

@@ -12,6 +12,10 @@ PRODUCTS = ("MatMul", "Gemm")
 """Those whose fp16 kernels TensorRT can be told to add up in fp32."""
 
 
+def default_around(backend: str) -> str:
+    return "fp32" if backend == "onnxruntime" else "fp16"
+
+
 @dataclass(frozen=True)
 class Request:
     """`pins` holds patterns by precision; `lacking`, operators that the backend can't lower."""

@@ -29,8 +29,10 @@ class Session:
             options.enable_cpu_mem_arena = False
             options.enable_mem_pattern = False
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if precision == "fp8":  # up to 1.30, its Q/DQ is fused into int8 kernels that refuse it
+        if precision == "fp8":
+            # Its Q/DQ is taken for int8's: fused into kernels that refuse it, and a Relu is dropped.
             options.add_session_config_entry("session.disable_quant_qdq", "1")
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the order of the file

@@ -67,6 +67,8 @@ def _precision(model: ir.Model) -> str:
     }
     if quantized:
         return "fp8" if ir.DataType.FLOAT8E4M3FN in quantized else "int8"
+    if any(re.fullmatch("QLinear.+|(MatMul|Conv)Integer", node.op_type) for node in nodes):
+        return "int8"
     computed = {value.dtype for node in nodes if node.op_type != "Cast" for value in node.outputs}
     computed |= {v.dtype for v in (*model.graph.inputs, *model.graph.outputs)} & {
         ir.DataType.BFLOAT16

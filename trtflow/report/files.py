@@ -1,7 +1,7 @@
 """report.html and results.csv."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trtflow.artifacts import spell_shapes
@@ -15,10 +15,16 @@ _COLUMNS = (
 )
 
 
-def write(folder: Path, rows: Sequence[Row], title: str, notes: Sequence[str] = ()) -> None:
+def write(
+    folder: Path,
+    rows: Sequence[Row],
+    title: str,
+    notes: Sequence[str] = (),
+    winner: Mapping[str, str] | None = None,
+) -> None:
     from trtflow.report.page import render
 
-    files.write_text(folder / REPORT, render(rows, title, notes))
+    files.write_text(folder / REPORT, render(rows, title, notes, winner))
     with (
         files.atomic(folder / TABLE) as partial,
         partial.open("w", encoding="utf-8", newline="") as file,

@@ -29,8 +29,13 @@ class Figure:
     legend: Sequence[tuple[str, int]]
 
 
-def render(rows: Sequence[Row], title: str, notes: Sequence[str] = ()) -> str:
-    """The page for rows from `ranking.rank`. `notes` are lines of plain text under the title."""
+def render(
+    rows: Sequence[Row],
+    title: str,
+    notes: Sequence[str] = (),
+    winner: Mapping[str, str] | None = None,
+) -> str:
+    """The page for rows from `ranking.rank`, with lines under the title and facts on a winner."""
     results = [row.result for row in rows]
     groups: dict[str, list[Row]] = {}
     for row in rows:
@@ -42,6 +47,7 @@ def render(rows: Sequence[Row], title: str, notes: Sequence[str] = ()) -> str:
     return _template().render(
         title=title,
         notes=notes,
+        winner=winner,
         rows=rows,
         counts=Counter(result.status for result in results),
         best=next((row for row in rows if row.best), None),

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Skipped
 from trtflow.flow import files
-from trtflow.flow.errors import TrtflowError
+from trtflow.flow.errors import TrtflowError, listed
 from trtflow.graph import tables
 from trtflow.graph.facts import content_hash
 from trtflow.graph.request import QUANTIZED, Scale
@@ -77,6 +77,10 @@ def convert(
         context.warn(
             "some nodes stay in fp32 in case inputs run from 0 to 255. If yours don't, give `data`,"
             " or:  'convert.scales=[normal,unit]'"
+        )
+    if unranged := [each.node for each in conversion.kept if "calibration table" in each.reason]:
+        context.warn(
+            f"not quantized, as no range is known for their inputs: {listed(unranged, 5)}."
         )
     sha256 = content_hash(path, context)
     return replace(network, path=path, sha256=sha256, precision=precision, conversion=conversion)

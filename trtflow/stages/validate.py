@@ -73,6 +73,8 @@ def validate(
     validation = context.cached((what, against, device, manifest.library, versions()), check)
     if empty := [output.name for output in validation.outputs if not output.worst_sample]:
         context.warn(f"{listed(empty)} was empty in every call, so only its size was checked.")
+    if metric and not data:
+        context.warn(f"{metric} was measured on random inputs, which says little. Give `data`.")
     if validation.held_back:
         context.warn(
             f"on this GPU, {manifest.library} starts {validation.held_back} of this engine's kernels too "

@@ -1,19 +1,16 @@
-"""What a search starts from, and what it leaves: the winner, its YAML and the report."""
+"""What a search starts from, and what it leaves: the winner and its YAML."""
 
-from trtflow import lookup
-from trtflow.artifacts import Context, Description, Model, Recipe, Settings
+from trtflow.artifacts import Context, Model, Recipe, Settings
 from trtflow.entry.pipelines import Tree, merge, to_yaml
 from trtflow.flow import files
 from trtflow.flow.errors import TrtflowError, listed
 from trtflow.flow.runner import Revision
 from trtflow.flow.stage import RESERVED
-from trtflow.report import files as report_files
-from trtflow.report.ranking import rank
 from trtflow.tuning import finals
 from trtflow.tuning.search import Search
-from trtflow.tuning.trials import Objective, Trial, Trials
+from trtflow.tuning.telling import WINNER, Winner, accuracy, no_winner
+from trtflow.tuning.trials import Objective, Trials
 
-WINNER = "winner.yaml"
 TOLERANCE = 0.01
 _TUNED = ("convert", "build", "validate", "benchmark")
 _RECIPE = (
@@ -36,6 +33,10 @@ def base_config(config: Tree, own_target: str) -> Tree:
     }
     if missing := [name for name in _TUNED if not stages.get(name)]:
         raise TrtflowError(f"tuning needs the stages {listed(missing)}.")
+    for key in ("fp16", "fp32"):  # one pin may be given bare
+        pins = stages["convert"][key]
+        listing = pins if isinstance(pins, list | tuple) else [pins]
+        stages["convert"] = stages["convert"] | {key: list(map(str, listing))}
     validate = stages["validate"]
     if validate["tolerance"] is None:
         bounded = validate["metric_min"] is not None or validate["metric_max"] is not None
@@ -50,32 +51,26 @@ def choose(
     model: Model,
     settings: Settings,
     context: Context,
-) -> tuple[Trial, float]:
-    """The best trial that also holds on the samples that the search never saw, and its error there."""
+) -> Winner:
+    """The best trial that also holds on the samples that the search never saw."""
     context.progress("timing the finalists in turns")
     for trial in (
         finals.order(search.passed, objective, model, settings, context) if search.passed else ()
     ):
-        checked = trials.on_holdout(trial.candidate, trial.result.folder)
-        if checked and checked.status == "verified" and checked.validation:
-            return trial, checked.validation.error
-        found = f" (error {checked.validation.error:.3g})" if checked and checked.validation else ""
+        candidate = trial.candidate
+        checked = trials.on_holdout(candidate, trial.result.folder)
+        held_out = checked.validation if checked else None
+        if checked and checked.status == "verified" and held_out:
+            kept = (
+                search.repairs[candidate.precision].alone(candidate.kept) if candidate.kept else {}
+            )
+            return Winner(trial, held_out, kept)
+        found = f" ({accuracy(held_out)})" if held_out else ""
         context.warn(
-            f"{trial.candidate.name} met the budget in the search, but not on the held-out samples"
+            f"{candidate.name} met the budget in the search, but not on the held-out samples"
             f"{found}. With more `data`, the search sees more of the hard ones."
         )
-    closest = sorted(trials.done.values(), key=lambda trial: trial.error)[:3]
-    lines = [
-        f"{trial.candidate.name}: {trial.excess or _first_lines(trial)}  ({trial.result.folder})"
-        for trial in closest
-    ]
-    late = " The time ran out: raise tune.seconds." if trials.out_of_time else ""
-    raise TrtflowError("\n  ".join([f"no engine meets the budget.{late} The closest:", *lines]))
-
-
-def _first_lines(trial: Trial) -> str:
-    error = trial.result.error
-    return " ".join(str(error).split()[:40]) if error else f"error {trial.error:.3g} in the search"
+    raise no_winner(trials)
 
 
 def revision(config: Tree) -> Revision:
@@ -85,41 +80,11 @@ def revision(config: Tree) -> Revision:
     )
 
 
-def recipe(config: Tree, context: Context) -> Recipe:
+def recipe(config: Tree, model: Model, context: Context) -> Recipe:
+    """The file checks on every sample; the record says which ones this run built and checked on."""
     own = {key: config[key] for key in _RECIPE if config.get(key) is not None}
-    own = merge(own, {"data_part": "holdout", "stages": config["stages"]})
+    if model.uri.startswith("hf://"):
+        own["model"] = model.uri  # with its commit
+    own = merge(own, {"stages": config["stages"]})
     files.write_text(context.folder / WINNER, to_yaml(own))
-    return Recipe(own)
-
-
-def report(trials: Trials, settings: Settings) -> None:
-    results = lookup.results_in(trials.folder)
-    timed = {trial.candidate.name: results[trial.candidate.name] for trial in trials.done.values()}
-    note = "Times are at the opt shapes; the winner is chosen over all the shapes that matter."
-    report_files.write(trials.folder, rank(timed, settings.objective), "tune", [note])
-
-
-def describe(
-    winner: Trial, held_out: float, search: Search, trials: Trials, context: Context
-) -> Description:
-    facts = {}
-    for trial in sorted(trials.done.values(), key=lambda trial: trial.score):
-        verdict = (
-            "passes"
-            if trial.passed
-            else trial.excess or ("misses" if trial.missed_budget else "failed")
-        )
-        figures = (
-            f"{trial.score:.4g} ms, error {trial.error:.2g}: " if trial.result.benchmark else ""
-        )
-        facts[f"trial: {trial.candidate.name}"] = figures + verdict
-    facts["winner"] = f"{winner.candidate.name}; error {held_out:.2g} on the held-out samples"
-    if kept := winner.candidate.kept:
-        errors = search.repairs[winner.candidate.precision].alone(kept)
-        for node in sorted(kept, key=lambda node: -errors[node]):
-            facts[f"kept higher: {node}"] = f"alone it gave an error of {errors[node]:.2g}"
-    context.log_metric("tune.trials", len(trials.done))
-    context.log_metric("tune.score_ms", winner.score)
-    context.log_metric("tune.holdout_error", held_out)
-    facts["report"] = str(context.folder / report_files.REPORT)
-    return Description(facts | {"to build it directly": f"config={context.folder / WINNER}"})
+    return Recipe(own | {"data_part": "holdout"})

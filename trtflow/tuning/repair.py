@@ -98,14 +98,12 @@ class Repair:
         # At first, the engine may add error of its own, which fp32 sums then take out.
         hoped = max(allowed, tolerance) if missed.error > tolerance and not now else allowed
         counts = (self._fewest(limit, now) for limit in (hoped * _BOLD, allowed * _CAUTIOUS))
-        return [
-            replace(missed.candidate, kept=self._order[:count])
-            for count in counts
-            if count < len(self._order)
-        ]
+        return [replace(missed.candidate, kept=self._order[:count]) for count in counts]
 
     def _fewest(self, limit: float, least: int) -> int:
+        """One node at least stays low."""
+
         def is_enough(count: int) -> bool:
             return self._error(self._order[count:]) <= limit
 
-        return bisect.bisect_left(range(len(self._order)), True, least, key=is_enough)
+        return bisect.bisect_left(range(len(self._order) - 1), True, least, key=is_enough)

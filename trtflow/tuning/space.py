@@ -11,7 +11,7 @@ from trtflow.entry.pipelines import Tree, merge
 from trtflow.flow.digest import digest
 from trtflow.flow.errors import TrtflowError
 from trtflow.graph.profiles import resolve
-from trtflow.graph.request import QUANTIZED
+from trtflow.graph.request import QUANTIZED, default_around
 from trtflow.settings import Settings, Shapes
 
 
@@ -46,7 +46,8 @@ class Candidate:
             *["fp32 sums"] * self.fp32_sums,
         ]
         if self.kept:
-            parts.append(f"{len(self.kept)} nodes higher ({digest(self.kept)[:4]})")
+            nodes = f"{len(self.kept)} node{'s' * (len(self.kept) > 1)}"
+            parts.append(f"{nodes} higher ({digest(self.kept)[:4]})")
         return ", ".join([*parts, *(f"{key}={str(value).lower()}" for key, value in self.build)])
 
     def with_build(self, **settings: Any) -> "Candidate":
@@ -93,10 +94,10 @@ def config_of(
 ) -> Tree:
     """`base` is the tuning run's own config without its tune stage."""
     every = [*profiles, *(one_shape_profiles(profiles, targets) if candidate.one_shapes else ())]
-    pin = "fp16" if candidate.precision in QUANTIZED else "fp32"
-    pinned = base["stages"]["convert"][pin]
+    around = base["stages"]["convert"]["around"] or default_around(base["backend"])
+    pin = around if candidate.precision in QUANTIZED else "fp32"
     stages: Mapping[str, Any] = {
-        "convert": {pin: [*([pinned] if isinstance(pinned, str) else pinned), *candidate.kept]}
+        "convert": {pin: [*base["stages"]["convert"][pin], *candidate.kept]}
         | ({"fp32_sums": True} if candidate.fp32_sums else {}),
         "build": dict(candidate.build),
         "benchmark": {"shapes": [spell_shapes(target.shapes) for target in targets]},

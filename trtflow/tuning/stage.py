@@ -1,6 +1,7 @@
 import time
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -43,7 +44,7 @@ def tune(
         )
     from trtflow.graph.session import CannotRun
     from trtflow.measure.cases import cases_for
-    from trtflow.tuning import outcome, space
+    from trtflow.tuning import outcome, space, telling
     from trtflow.tuning.repair import Repair
     from trtflow.tuning.search import Search
     from trtflow.tuning.trials import Objective, Trial, Trials
@@ -51,6 +52,7 @@ def tune(
     if settings.data and cases_for(model, network.inputs, profiles, settings, context).count() < 3:
         raise TrtflowError("tuning takes three samples at least: one is held out for the winner.")
     base = outcome.base_config(invocation.config, f"{__name__}.tune")
+    _refuse_mistakes(network, settings, precisions, base["stages"]["convert"])
     targets = space.targets_of(profiles, traffic, network.inputs)
     objective = Objective(settings.objective, targets, max_memory, max_size)
 
@@ -84,35 +86,56 @@ def tune(
         may_drop_tf32=standard and build["tf32"] is None,
         may_widen_sums=on_gpu and has_products and not base["stages"]["convert"]["fp32_sums"],
     )
+    winner = None
     try:
         one_shapes = on_gpu and bool(space.one_shape_profiles(profiles, targets))
         search.run(
-            precisions or _precisions(network, settings, backend, base["stages"]["convert"]),
+            _precisions(network, settings, precisions, backend, base["stages"]["convert"]),
             one_shapes,
         )
-        winner, held_out = outcome.choose(search, trials, objective, model, settings, context)
+        winner = outcome.choose(search, trials, objective, model, settings, context)
     finally:
-        outcome.report(trials, settings)
+        telling.write_report(trials, winner, settings)
         trials.close()
-    config = config_of(winner.candidate)
-    assert winner.result.profiles is not None
+    trial = winner.trial
+    config = config_of(trial.candidate)
+    assert trial.result.profiles is not None
     return (
-        Profiles(winner.result.profiles),
-        replace(settings, precision=winner.candidate.precision, data_part="holdout"),  # type: ignore[arg-type]
+        Profiles(trial.result.profiles),
+        replace(settings, precision=trial.candidate.precision, data_part="holdout"),  # type: ignore[arg-type]
         outcome.revision(config),
-        outcome.recipe(config, context),
-        outcome.describe(winner, held_out, search, trials, context),
+        outcome.recipe(config, model, context),
+        telling.describe(winner, trials, settings, context),
     )
 
 
+def _refuse_mistakes(
+    network: Network, settings: Settings, precisions: Sequence[str], convert: dict[str, Any]
+) -> None:
+    """Those that would fail only some trials, and so let a slower one win."""
+    from trtflow.graph import io
+    from trtflow.graph.pins import pinned
+
+    pins = {key: convert[key] for key in ("fp16", "fp32") if convert[key]}
+    if pins:
+        pinned(io.read(network.path), pins)
+    for precision in precisions:
+        if precision in QUANTIZED and not (settings.data or convert["table"]):
+            raise TrtflowError(f"{precision} is calibrated on real samples:  data=samples.npz")
+
+
 def _precisions(
-    network: Network, settings: Settings, backend: backends.Backend, convert: dict[str, object]
+    network: Network,
+    settings: Settings,
+    asked: Sequence[str],
+    backend: backends.Backend,
+    convert: dict[str, object],
 ) -> list[str]:
     """Those that this model and backend allow, the likeliest winner first."""
     if network.precision != "fp32":
-        return ["fp32"]
-    if settings.precision != "fp32":  # only the default leaves the choice open
-        return [settings.precision]
+        return [network.precision]
+    if asked or settings.precision != "fp32":  # only the default leaves the choice open
+        return list(asked or [settings.precision])
     weighted = {op: network.operators.get(op, 0) for op in WEIGHTED}
 
     def is_possible(precision: str) -> bool:

@@ -1,0 +1,79 @@
+"""What a search says of its trials and its winner: in the terminal, the result and the report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from trtflow import lookup
+from trtflow.artifacts import Context, Description, Settings, Validation
+from trtflow.flow.errors import TrtflowError
+from trtflow.report import files as report_files
+from trtflow.report.ranking import rank
+from trtflow.tuning.trials import Trial, Trials
+
+WINNER = "winner.yaml"
+
+
+@dataclass(frozen=True)
+class Winner:
+    trial: Trial
+    held_out: Validation
+    kept: Mapping[str, float]
+    """The nodes that the search kept higher, with the error that each caused alone."""
+
+    @property
+    def facts(self) -> dict[str, str]:
+        name = self.trial.candidate.name
+        return {"winner": f"{name}; {accuracy(self.held_out)} on the held-out samples"} | {
+            f"kept higher: {node}": f"alone it gave an error of {error:.2g}"
+            for node, error in sorted(self.kept.items(), key=lambda item: -item[1])
+        }
+
+
+def accuracy(validation: Validation) -> str:
+    value = validation.metric_value
+    metric = "" if value is None else f", {validation.metric} {value:.6g}"
+    return f"error {validation.error:.3g}{metric}"
+
+
+def _why_not(trial: Trial) -> str:
+    if trial.excess or trial.result.error:
+        return trial.excess or " ".join(str(trial.result.error).split()[:40])
+    return f"{accuracy(trial.result.validation)} in the search" if trial.result.validation else ""
+
+
+def no_winner(trials: Trials) -> TrtflowError:
+    closest = sorted(trials.done.values(), key=lambda trial: trial.error)[:3]
+    late = " The time ran out: raise tune.seconds." if trials.out_of_time else ""
+    head = f"no engine meets the budget.{late} The closest:"
+    if not any(trial.result.validation for trial in closest):
+        head = "every trial failed:"
+    lines = (f"{each.candidate.name}: {_why_not(each)}  ({each.result.folder})" for each in closest)
+    return TrtflowError("\n  ".join([head, *lines]))
+
+
+def write_report(trials: Trials, winner: Winner | None, settings: Settings) -> None:
+    results = lookup.results_in(trials.folder)
+    timed = {trial.candidate.name: results[trial.candidate.name] for trial in trials.done.values()}
+    best = winner.trial.candidate.name if winner else None
+    rows = [replace(row, best=row.name == best) for row in rank(timed, settings.objective)]
+    note = "Times are at the opt shapes; the winner is chosen over all the shapes that matter."
+    report_files.write(trials.folder, rows, "tune", [note], winner.facts if winner else None)
+
+
+def describe(winner: Winner, trials: Trials, settings: Settings, context: Context) -> Description:
+    facts, unit = {}, "ms a sample" if settings.objective == "throughput" else "ms"
+    for trial in sorted(trials.done.values(), key=lambda trial: trial.score):
+        if validation := trial.result.validation:
+            verdict = "passes" if trial.passed else trial.excess or "misses"
+            text = f"{trial.score:.4g} {unit}, {accuracy(validation)}: {verdict}"
+        else:
+            text = f"failed in {_why_not(trial)}"
+        facts[f"trial: {trial.candidate.name}"] = text
+    context.log_metric("tune.trials", len(trials.done))
+    context.log_metric("tune.score_ms", winner.trial.score)
+    context.log_metric("tune.holdout_error", winner.held_out.error)
+    where = {
+        "report": str(context.folder / report_files.REPORT),
+        "to build it directly": f"config={context.folder / WINNER}",
+    }
+    return Description(facts | winner.facts | where)
