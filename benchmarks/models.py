@@ -14,6 +14,7 @@ IMAGE_MODELS = {
     "resnet50": "resnet50",
     "resnet18": "resnet18",
     "vit": "vit_small_patch16_224",
+    "vit_base": "vit_base_patch16_224",
     "mobilenet": "mobilenetv3_large_100",
     "mixer": "mixer_s32_224",
 }

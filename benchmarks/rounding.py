@@ -15,7 +15,7 @@ def line(name, result):
     point = result.benchmark.main
     print(
         f"{name}: {(point.gpu_ms or point.latency_ms).median:.3f} ms,"
-        f" error {result.validation.error:.2g}, {shares.get('fp16', 0):.0%} of the arithmetic in fp16"
+        f" error {result.validation.error:.2g}, {shares.get('fp16', 0):.1%} of the arithmetic in fp16"
     )
 
 

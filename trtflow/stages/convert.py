@@ -58,8 +58,7 @@ def convert(
     from trtflow.lowering import Lowering
 
     quantizes = settings.precision in QUANTIZED
-    if quantizes and not (settings.data or table):
-        raise TrtflowError(f"{settings.precision} is calibrated on real samples:  data=samples.npz")
+    require_ranges(settings.precision, settings, table)
     lowering = Lowering(
         model, network, profiles, settings, context, scales, calibrates=quantizes and not table
     )
@@ -84,3 +83,8 @@ def convert(
         )
     sha256 = content_hash(path, context)
     return replace(network, path=path, sha256=sha256, precision=precision, conversion=conversion)
+
+
+def require_ranges(precision: str, settings: Settings, table: object) -> None:
+    if precision in QUANTIZED and not (settings.data or table):
+        raise TrtflowError(f"{precision} is calibrated on real samples:  data=samples.npz")
