@@ -6,7 +6,6 @@ and beside the best engine of a plain precision sweep.
 Each search starts from an empty folder, and with the driver's kernel cache empty.
 """
 
-import json
 import os
 import sys
 import tempfile
@@ -25,6 +24,7 @@ from polygraphy.backend.trt import (
 from timing import TRTFLOW, commands, medians
 
 import trtflow
+from trtflow.result import Result
 
 
 def polygraphy_default(name, model):
@@ -43,7 +43,7 @@ def compare(folder, name):
     os.environ["CUDA_CACHE_PATH"] = str(outputs / "driver")
     commands(f"{name}, tuned", [[*TRTFLOW, "pipeline=tune", *words]])
     (result,) = outputs.glob("2*/*/result.json")
-    for key, value in json.loads(result.read_text())["description"]["facts"].items():
+    for key, value in Result.read(result.parent).description.facts.items():
         print(f"    {key}: {value}")
     plain = ["precision=fp32,fp16,bf16", "validate.tolerance=0.01", "benchmark.seconds=0.1"]
     swept = trtflow.sweep([*words, *plain], quiet=True)

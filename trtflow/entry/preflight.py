@@ -8,6 +8,7 @@ from trtflow.encryption import cipher_for
 from trtflow.flow.errors import TrtflowError
 from trtflow.flow.stage import Stage
 from trtflow.graph.request import QUANTIZED
+from trtflow.measure.budget import BUILT_IN_METRICS
 from trtflow.settings import Settings
 
 
@@ -26,7 +27,7 @@ def preflight(settings: Settings, stages: Sequence[Stage]) -> None:
             bounded = asked.get("metric_min") is not None or asked.get("metric_max") is not None
             if bounded and not asked["metric"]:
                 raise TrtflowError(f"a bound needs its metric:  {stage.name}.metric=top1")
-            if asked["metric"] in ("top1", "cosine") and (asked.get("metric_min") or 0) > 1:
+            if asked["metric"] in BUILT_IN_METRICS and (asked.get("metric_min") or 0) > 1:
                 raise TrtflowError(f"{asked['metric']} is 1 at most:  {stage.name}.metric_min=0.99")
             if (
                 builds

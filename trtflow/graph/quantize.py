@@ -55,16 +55,10 @@ def quantize(
     from onnxruntime.quantization.quant_utils import add_infer_metadata
 
     chosen = [node for node in model.graph if node.name in names]
-    for node in chosen:  # PyTorch shares equal biases through an Identity, which the quantizer logs
-        alias = bias.producer() if (bias := (*node.inputs, None)[2]) else None
-        if alias and alias.op_type == "Identity":
-            node.replace_input_with(2, alias.inputs[0])
-    results = [
-        node.outputs[0].name
-        for node in chosen
-        if for_cpu and precision == "int8" and _cpu_fuses_only_whole(node)
-    ]
-    results = [name for name in results if peaks.get(str(name))]
+    for node in chosen:
+        _unalias_bias(node)
+    whole = filter(_cpu_fuses_only_whole, chosen) if for_cpu and precision == "int8" else ()
+    results = [name for node in whole if peaks.get(name := str(node.outputs[0].name))]
     # The quantizer pairs all results or none; the pairs that are not wanted are taken out again.
     used = [
         str(value.name) for node in chosen for value in (node.inputs[0], *node.outputs) if value
@@ -98,6 +92,13 @@ def quantize(
     return result
 
 
+def _unalias_bias(node: ir.Node) -> None:
+    """PyTorch shares equal biases through an Identity, which the quantizer logs a warning for."""
+    alias = bias.producer() if (bias := (*node.inputs, None)[2]) else None
+    if alias and alias.op_type == "Identity":
+        node.replace_input_with(2, alias.inputs[0])
+
+
 def _cpu_fuses_only_whole(node: ir.Node) -> bool:
     """Whether ONNX Runtime computes it in int8 only if its result is quantized too."""
     after = {user.op_type for user in node.outputs[0].consumers()}
@@ -106,9 +107,7 @@ def _cpu_fuses_only_whole(node: ir.Node) -> bool:
     )
 
 
-def _spare_other_users(
-    model: ir.Model, names: Collection[str], but: Collection[str | None]
-) -> None:
+def _spare_other_users(model: ir.Model, names: Collection[str], but: Collection[str]) -> None:
     """The quantizer gives every user of a tensor the rounded one, pinned nodes included."""
     for node in model.graph:
         quantizer = node.inputs[0].producer() if node.inputs and node.inputs[0] else None

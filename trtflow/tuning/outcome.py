@@ -5,7 +5,8 @@ from trtflow.entry.pipelines import Tree, merge, to_yaml
 from trtflow.flow import files
 from trtflow.flow.errors import TrtflowError, listed
 from trtflow.flow.runner import Revision
-from trtflow.flow.stage import RESERVED
+from trtflow.flow.stage import RESERVED, typed_settings
+from trtflow.flow.typed import locate
 from trtflow.tuning import finals
 from trtflow.tuning.search import Search
 from trtflow.tuning.telling import WINNER, Winner, accuracy, no_winner
@@ -33,10 +34,9 @@ def base_config(config: Tree, own_target: str) -> Tree:
     }
     if missing := [name for name in _TUNED if not stages.get(name)]:
         raise TrtflowError(f"tuning needs the stages {listed(missing)}.")
-    for key in ("fp16", "fp32"):  # one pin may be given bare
-        pins = stages["convert"][key]
-        listing = pins if isinstance(pins, list | tuple) else [pins]
-        stages["convert"] = stages["convert"] | {key: list(map(str, listing))}
+    convert = stages["convert"]
+    typed = typed_settings("convert", locate(convert["_target_"]), convert)  # a pin may be bare
+    stages["convert"] = convert | {key: list(typed[key]) for key in ("fp16", "fp32")}
     validate = stages["validate"]
     if validate["tolerance"] is None:
         bounded = validate["metric_min"] is not None or validate["metric_max"] is not None

@@ -9,7 +9,7 @@ from trtflow.tuning.repair import Repair
 from trtflow.tuning.space import Candidate
 from trtflow.tuning.trials import Trial, Trials
 
-_ROUNDS = 3
+_RETRIES = 2
 _WORTH_A_TRIAL = 0.97  # of another score
 
 
@@ -76,13 +76,15 @@ class Search:
         if (repair := self._repair(trial)) is None:
             return
         self.repairs[trial.candidate.precision] = repair
-        mended = [each for one in repair.candidates(trial) for each in self._more_exact(one)]
-        for _ in range(_ROUNDS):
-            missed = [each for each in self._trials.run(mended) if each.missed_budget]
+        tried = self._trials.run(
+            each for one in repair.candidates(trial) for each in self._more_exact(one)
+        )
+        for _ in range(_RETRIES):
+            missed = [each for each in tried if each.missed_budget]
             closest = min(missed, key=lambda each: each.error, default=None)
             if closest is None or not self._could_win(closest):
                 return
-            mended = repair.candidates(closest)
+            tried = self._trials.run(repair.candidates(closest))
 
     def _more_exact(self, candidate: Candidate) -> list[Candidate]:
         """It, and the ways to take out error that the kernels add and the CPU's measure lacks."""
