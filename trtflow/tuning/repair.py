@@ -60,7 +60,7 @@ class Repair:
         dynamic = [
             t.name for t in self._cases.inputs if t.name in axes and t.shape[axes[t.name]] < 0
         ]
-        if not dynamic:
+        if not dynamic or len(case.rows) <= _ROWS:  # a call that must run whole has one label
             return case
         rows = sorted(range(len(case.rows)), key=lambda row: case.rows[row] != worst)[:_ROWS]
         cut = {name: case.inputs[name].take(rows, axes[name]) for name in dynamic}
