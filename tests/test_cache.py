@@ -1,3 +1,4 @@
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,9 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphs
+import trtflow
 from conftest import cli, refused, run, statuses
 from trtflow.flow.cache import Cache
 from trtflow.flow.digest import digest
+from trtflow.flow.errors import Accident
+from trtflow.flow.worker import Worker
 from trtflow.result import Result
 
 
@@ -141,3 +145,100 @@ def test_arrays_are_keyed_by_type_shape_and_content():
     )
     square = graphs.noise(3, 3)
     assert digest(square) == digest(np.asfortranarray(square)) != digest(square.T)
+
+
+@pytest.mark.parametrize("metric", ["function", "partial", "instance"])
+def test_the_users_metric_is_asked_every_time(metric):
+    Path("mine.py").write_text("""
+import functools, pathlib, numpy
+def function(outputs, reference, file="score"):
+    return float(pathlib.Path(file).read_text()) * numpy.array_equal(outputs["y"], reference["y"])
+partial = functools.partial(function, file="score")
+class Scorer:
+    __call__ = staticmethod(function)
+instance = Scorer()
+""")
+    words = [graphs.dense(), "+dims.batch=2", "backend=onnxruntime"]
+    words += [f"validate.metric=mine.{metric}", "validate.metric_min=0.5"]
+    Path("score").write_text("1")
+    assert run(*words).status == "verified"
+    Path("score").write_text("0.1")
+    assert "under 0.5" in refused(*words)
+
+
+def test_a_model_that_is_replaced_in_mid_run_is_not_stored_under_the_old_hash():
+    Path("mine.py").write_text(
+        "import shutil\ndef export() -> None:\n    shutil.copyfile('new.onnx', 'm.onnx')"
+    )
+    graphs.dense("new.onnx", seed=1)
+    words = ["pipeline=build", graphs.dense(), "+dims.batch=2", "backend=onnxruntime"]
+    assert "changed while" in refused(*words, "+stages.e._target_=mine.export", "e.before=build")
+    graphs.dense()
+    assert run(*words).engine.sha256 == run(*words, "cache.enabled=false").engine.sha256
+
+
+def test_another_tensorrt_or_plugin_builds_again(work):
+    def rebuilds(*words):
+        done = cli("pipeline=build", "tracking.enabled=false", *words)
+        assert done.returncode == 0, done.stderr
+        return statuses(Result.read(max(Path("outputs").glob("2*/*"))))["build"] == "done"
+
+    assert rebuilds() and not rebuilds()
+    Path("tensorrt_rtx_other_libs-9.0.dist-info").mkdir()
+    Path("tensorrt_rtx_other_libs-9.0.dist-info/METADATA").write_text(
+        "Name: tensorrt_rtx_other_libs\nVersion: 9.0"
+    )
+    assert rebuilds()
+    for value in (1, 2):
+        Path("p.c").write_text(f"int version = {value};")
+        subprocess.run(["cc", "-shared", "-o", "p.so", "p.c"], check=True)
+        assert rebuilds("tensorrt.plugins=[p.so]")
+
+
+CACHED_STAGES = """
+import dataclasses, onnx
+from trtflow.artifacts import Context, Network, Settings
+def scale(network: Network, context: Context, *, by: float) -> Network:
+    model = onnx.load(network.path)
+    weight = model.graph.initializer[0]
+    weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) * by, weight.name))
+    path = context.folder / "scaled.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="w.bin", size_threshold=0)
+    return dataclasses.replace(network, path=path)
+def look(network: Network, settings: Settings, context: Context) -> Network:
+    context.log_metric("peak", onnx.numpy_helper.to_array(onnx.load(network.path).graph.initializer[0]).max())
+    return network
+"""
+
+
+def test_a_cached_stage_sees_external_weights_takes_settings_and_passes_its_network_on():
+    Path("mine.py").write_text(CACHED_STAGES)
+    words = ["pipeline=build", graphs.dense(), "+dims.batch=2", "backend=onnxruntime"]
+    words += ["+stages.scale={_target_:mine.scale,after:parse}"]
+    words += ["+stages.look={_target_:mine.look,after:scale,cache:true}"]
+    first, again, other = (run(*words, f"scale.by={by}") for by in (1, 1, 2))
+    assert statuses(again)["look"] == "cached" and again.engine.sha256 == first.engine.sha256
+    assert other.metrics["peak"] == 2 * first.metrics["peak"]
+
+
+def test_a_lack_of_memory_while_measuring_ranges_is_not_a_result(monkeypatch):
+    import onnxruntime
+
+    def full(*_, **__):
+        raise MemoryError
+
+    words = ["pipeline=build", graphs.layer_norm(300), "+dims.batch=2", "precision=fp16"]
+    with monkeypatch.context() as patch, pytest.raises(trtflow.RunFailed) as caught:
+        patch.setattr(onnxruntime.InferenceSession, "run", full)
+        run(*words)
+    assert caught.value.result.error.transient
+    assert run(*words).conversion.kept
+
+
+def test_a_worker_tells_a_shortage_from_a_fault_of_the_work():
+    with Worker() as worker:
+        with pytest.raises(Accident):
+            worker.call("builtins.bytearray", 2**50)
+        with pytest.raises(trtflow.TrtflowError) as caught:
+            worker.call("builtins.int", "x")
+    assert not isinstance(caught.value, Accident)

@@ -43,7 +43,9 @@ def find_model(uri: str, settings: Settings, context: Context) -> Model:
         if not path.is_file():
             beside = listed(f.name for f in (path if path.is_dir() else path.parent).glob("*.onnx"))
             raise TrtflowError(f"there is no model file at {path}\n  ONNX files there: {beside}")
+    context.watch([path])
     facts = facts_of(path, context)
+    context.watch(weights_file(path, name) for name in facts.weights)
     if any(weights_file(path, name).is_symlink() for name in facts.weights):
         # ONNX Runtime refuses weights behind a link, which is how a hub's cache holds them.
         folder = context.cache.new_folder()
@@ -159,6 +161,8 @@ def _results_of(
     if reference and not run_id:
         folder = Path(reference).expanduser().absolute()
         if (folder / SWEEP_FILE).exists():
+            if (folder / FILE).exists():
+                yield f"tune {folder.name}", Result.read(folder)
             yield from results_in(folder).items()
         else:
             yield folder.name, require_result(reference, settings, context)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trtflow import backends
 from trtflow.artifacts import Context, Conversion, Model, Network, Profiles, Settings
-from trtflow.flow.errors import TrtflowError
+from trtflow.flow.errors import CannotRun, TrtflowError
 from trtflow.graph.facts import Seen, content_hash, versions
 from trtflow.graph.request import QUANTIZED, WEIGHTED, Request, Scale, default_around
 from trtflow.measure.calibration import Calibration
@@ -43,22 +43,22 @@ class Lowering:
                 "calibrating takes two samples at least: one is left to validate on."
             )
         self._samples = Calibration(cases, scales)
-        self._key = (content_hash(network.path, context), self._samples.key, versions())
-        self._seen, self._problem = context.cached(self._key, self._measure)
-        if self._problem:
+        key = (content_hash(network.path, context), self._samples.key, versions())
+        self._seen: dict[str, Seen] | None = None
+        try:
+            self._seen = context.cached(key, self._measure)
+        except CannotRun as error:
+            self._problem = str(error)
             context.warn(
-                f"ranges were not measured, so only validation guards against overflow: {self._problem}"
+                f"ranges were not measured, so only validation guards against overflow: {error}"
             )
+        self._key = (key, self._seen is None)
 
-    def _measure(self, _: Path) -> tuple[dict[str, Seen] | None, str | None]:
+    def _measure(self, _: Path) -> dict[str, Seen]:
         from trtflow.graph import ranges
-        from trtflow.graph.session import CannotRun
 
         self._context.progress("measuring ranges")
-        try:
-            return ranges.measure(self._path, self._samples, self._context.cache.new_folder()), None
-        except CannotRun as error:
-            return None, str(error)
+        return ranges.measure(self._path, self._samples, self._context.cache.new_folder())
 
     def peaks(self) -> dict[str, float]:
         if self._seen is None:
@@ -106,4 +106,4 @@ class Lowering:
                 )
             return path, conversion
 
-        return context.cached((self._key, first, peaks, tries_out and backend.library), make)
+        return context.cached((self._key, first, peaks, tries_out and backend.fingerprint()), make)

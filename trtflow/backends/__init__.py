@@ -25,6 +25,9 @@ class Backend(Protocol):
     def variations(self) -> list[dict[str, Any]]:
         """Build settings that can change an engine's speed, for tune to try."""
 
+    def fingerprint(self) -> object:
+        """The code that parses and builds, for cache keys."""
+
     def target(self, options: BuildOptions) -> object:
         """What of this machine goes into a build, for the cache key."""
 

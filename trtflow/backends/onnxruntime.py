@@ -34,6 +34,9 @@ class OnnxRuntime:
     def variations(self) -> list[dict[str, Any]]:
         return []
 
+    def fingerprint(self) -> object:
+        return self.library
+
     def target(self, options: BuildOptions) -> object:
         return None
 

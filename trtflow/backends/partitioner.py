@@ -11,8 +11,7 @@ import onnx_ir as ir
 from trtflow.artifacts import Context, Part, Plan, Profiles
 from trtflow.backends import Backend
 from trtflow.backends.options import BuildOptions, Unsupported
-from trtflow.flow.errors import TrtflowError
-from trtflow.flow.worker import Stopped
+from trtflow.flow.errors import Shortage, TrtflowError
 from trtflow.graph import io, partition
 from trtflow.graph.partition import Cut
 from trtflow.graph.seams import Samples, Seams
@@ -64,7 +63,7 @@ class Partitioner:
         names = {inner.name for node in part.own for inner in partition.inner_nodes(node)}
         try:
             self._plans[part.own] = self._build(part)
-        except Stopped:
+        except Shortage:
             raise
         except TrtflowError as error:
             reason = str(error).splitlines()[0]
@@ -83,7 +82,7 @@ class Partitioner:
             try:
                 self._build(partition.prefix(self._model.graph, part, middle))
                 builds = middle
-            except Stopped:
+            except Shortage:
                 raise
             except TrtflowError:
                 fails = middle

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from trtflow import lookup
 from trtflow.flow import worker
 from trtflow.flow.cache import Cache
+from trtflow.flow.context import Context
+from trtflow.graph.facts import content_hash
 from trtflow.settings import Settings
 
 _MEMORY, _ROOM = Path("/dev/shm"), 4e9
@@ -27,3 +30,16 @@ def workspace(settings: Settings, folder: Path, *, encrypts: bool) -> Iterator[C
         cache.scratch.chmod(0o700)
         janitor.call("trtflow.flow.worker.remove_if_orphaned", cache.scratch)
         yield cache
+
+
+def named_by(item: object, context: Context) -> object:
+    """The content that a cached stage can reach through a graph's file, or through the settings."""
+    if isinstance(item, Path) and item.suffix.lower() == ".onnx" and item.is_file():
+        return content_hash(item, context)
+    if not isinstance(item, Settings):
+        return None
+    from trtflow.measure.data import data_of
+
+    model = item.model and lookup.find_model(item.model, item, context)
+    others = [Path(text).expanduser() for text in (item.engine, item.run, item.baseline) if text]
+    return model, data_of(item, context), others

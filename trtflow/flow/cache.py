@@ -11,7 +11,7 @@ import pickle
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -24,6 +24,10 @@ T = TypeVar("T")
 LOOSE = "loose"
 """The subfolder for single files that others manage, and that count toward the limit."""
 _VALUE, _CHECKSUMS = ".value", ".checksums"
+
+
+class _Unstorable(Exception):
+    """A value points to a file that ends with this run."""
 
 
 class Cache:
@@ -57,10 +61,13 @@ class Cache:
     def has(self, key: str) -> bool:
         return self.enabled and (self.folder / "entries" / key).exists()
 
-    def get_or_make(self, key: str, make: Callable[[Path], T]) -> tuple[T, bool]:
+    def get_or_make(
+        self, key: str, make: Callable[[Path], T], given: Sequence[object] = ()
+    ) -> tuple[T, bool]:
         """The value under `key`, and whether it was there. Of racing callers, one makes it.
 
         `make` gets an empty folder; the files that it leaves there are stored with the value.
+        Where the value holds one of `given`, a later caller gets its own in that place.
         """
         if not self.enabled:
             return make(self.new_folder()), False
@@ -68,14 +75,15 @@ class Cache:
         entry.parent.mkdir(exist_ok=True)
         with FileLock(entry.with_suffix(".lock")).acquire(poll_interval=0.01):
             with suppress(OSError, ValueError):  # absent or damaged
-                return self._read(entry), True
+                return self._read(entry, given), True
             shutil.rmtree(entry, ignore_errors=True)
             folder = self.new_folder()
             value = make(folder)
-            self._write(entry, value, folder)
+            with suppress(_Unstorable):
+                self._write(entry, value, folder, given)
             return value, False
 
-    def _read(self, entry: Path) -> Any:
+    def _read(self, entry: Path, given: Sequence[object]) -> Any:
         checksums = json.loads((entry / _CHECKSUMS).read_bytes())
         if sha256(entry / _VALUE) != checksums[_VALUE]:
             raise ValueError("damaged value")
@@ -88,16 +96,25 @@ class Cache:
         os.utime(entry)
 
         class Reader(pickle.Unpickler):
-            def persistent_load(self, name: str) -> Path:
-                return folder / name
+            def persistent_load(self, name: str | int) -> object:
+                return given[name] if isinstance(name, int) else folder / name
 
         return Reader(io.BytesIO((entry / _VALUE).read_bytes())).load()
 
-    def _write(self, entry: Path, value: object, folder: Path) -> None:
+    def _write(self, entry: Path, value: object, folder: Path, given: Sequence[object]) -> None:
+        scratch = self.scratch
+
         class Writer(pickle.Pickler):
-            def persistent_id(self, item: object) -> str | None:
-                inside = isinstance(item, Path) and item.is_relative_to(folder)
-                return os.path.relpath(str(item), folder) if inside else None
+            def persistent_id(self, item: object) -> str | int | None:
+                is_path = isinstance(item, Path)
+                for index, each in enumerate(given):
+                    if item is each or (is_path and isinstance(each, Path) and item == each):
+                        return index
+                if isinstance(item, Path) and item.is_relative_to(folder):
+                    return os.path.relpath(item, folder)
+                if isinstance(item, Path) and item.is_relative_to(scratch):
+                    raise _Unstorable
+                return None
 
         staged = self.new_folder()
         with (staged / _VALUE).open("wb") as file:

@@ -1,13 +1,15 @@
 """What the framework offers a stage that asks for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from trtflow.flow import files
 from trtflow.flow.cache import Cache
 from trtflow.flow.digest import digest
+from trtflow.flow.errors import Accident
 from trtflow.flow.hooks import Hook
 from trtflow.flow.quiet import Quiet
 
@@ -26,16 +28,55 @@ class Context:
     warnings: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     cache_hits: list[bool] = field(default_factory=list)
+    named_by: Callable[[object, "Context"], object] = lambda item, context: None
+    """For a cached stage's key: the content that a path or an artifact only names."""
+    on_finish: list[Callable[[], None]] = field(default_factory=list)
+    """Called once result.json is written, and before the run is recorded."""
     _memory: dict[object, Any] = field(default_factory=dict)
+    _watched: dict[Path, files.Watched] = field(default_factory=dict)
 
-    def cached(self, key: object, make: Callable[[Path], T]) -> T:
-        """`make(folder)`, or what it gave before. `key` holds everything that it depends on."""
+    def cached(
+        self,
+        key: object,
+        make: Callable[[Path], T],
+        *,
+        given: Sequence[object] = (),
+        reads: Iterable[Path] | None = None,
+    ) -> T:
+        """`make(folder)`, or what it gave before. `key` holds everything that it depends on.
+
+        `given` are things that it may pass on. `reads` narrows the watched files that it rests on.
+        """
         name = digest((getattr(make, "__func__", make), key))
         if not self.cache.has(name):
             self.once("first miss", self.on_first_miss)
-        value, hit = self.cache.get_or_make(name, make)
+        value, hit = self.cache.get_or_make(name, lambda f: self._made(make, f, reads), given)
+        if hit:
+            self._require_unchanged(reads)
         self.cache_hits.append(hit)
         return value
+
+    def uncached(self, make: Callable[[Path], T]) -> T:
+        """`make(folder)`, for a result that no key could cover."""
+        self.cache_hits.append(False)
+        return self._made(make, self.cache.new_folder(), None)
+
+    def _made(self, make: Callable[[Path], T], folder: Path, reads: Iterable[Path] | None) -> T:
+        try:
+            return make(folder)
+        finally:  # a file that changed is also the better reason for a failure
+            self._require_unchanged(reads)
+
+    def watch(self, paths: Iterable[Path]) -> None:
+        """Call this before hashing the user's files: the run then stops if one of them changes."""
+        for path in paths:
+            if path not in self._watched:
+                self._watched[path] = files.Watched(path)
+
+    def _require_unchanged(self, paths: Iterable[Path] | None) -> None:
+        for path in list(self._watched) if paths is None else paths:
+            if path in self._watched and self._watched[path].has_changed():
+                raise Accident(f"{path} changed while this run was reading it. Run it again.")
 
     def once(self, key: object, make: Callable[[], T]) -> T:
         """`make()`, computed once in this run, whichever stage asks first."""

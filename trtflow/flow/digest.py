@@ -18,6 +18,8 @@ from trtflow.flow.files import files_under, sha256
 _IMPORT = re.compile(r"^\s*(?:from\s+(\w+)[\w.]*\s+import|import\s+([\w., ]+))", re.MULTILINE)
 _PLAIN = (str, bytes, int, float, bool, type(None))
 _OWN_PACKAGE = Path(__file__).parents[1]
+A_PLACE = {"place": True}
+"""The metadata of a field whose path is one to write to, so that its name counts, not its content."""
 
 
 def digest(value: object) -> str:
@@ -42,8 +44,9 @@ def _pieces(value: Any) -> Iterator[bytes | memoryview]:
             yield b"file " + (sha256(value) if value.exists() else f"absent {value}").encode()
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield type(value).__qualname__.encode()
-        names = [field.name for field in dataclasses.fields(value) if field.compare]
-        yield from _pieces({name: getattr(value, name) for name in names})
+        for field in (field for field in dataclasses.fields(value) if field.compare):
+            item = getattr(value, field.name)
+            yield from _pieces((field.name, str(item) if field.metadata == A_PLACE else item))
     elif isinstance(value, Mapping):
         yield b"mapping"
         yield from _pieces(list(value.items()))
@@ -157,8 +160,7 @@ def _own_code() -> str:
     return digest(sorted(_OWN_PACKAGE.rglob("*.py")))
 
 
-@functools.cache
-def installed() -> dict[str, str]:
+def installed_now() -> dict[str, str]:
     """Every installed library's version. Folder names give it far faster than the metadata does."""
     versions: dict[str, str] = {}
     for entry in sys.path:
@@ -166,3 +168,7 @@ def installed() -> dict[str, str]:
             name, _, version = info.stem.partition("-")
             versions.setdefault(name.lower().replace("_", "-"), version)
     return dict(sorted(versions.items()))
+
+
+installed = functools.cache(installed_now)
+"""As when first asked, which is what this process has imported."""

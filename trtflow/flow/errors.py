@@ -1,6 +1,7 @@
 """Errors that are meant for the user, and the wording they share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -10,6 +11,14 @@ class TrtflowError(Exception):
 
 class Accident(TrtflowError):
     """A failure that the same run may not meet again, such as a crash or a lack of memory."""
+
+
+class Shortage(Accident):
+    """Memory, disk or time ran out, which says nothing of the work that was being done."""
+
+
+class CannotRun(TrtflowError):
+    """The reference's runtime refuses the graph, or these inputs."""
 
 
 class InputError(TrtflowError, ValueError):
@@ -42,3 +51,10 @@ def describe(error: BaseException) -> str:
     if isinstance(error, TrtflowError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def lacks_memory(text: str) -> bool:
+    """Whether native code's message says that an allocation failed."""
+    return bool(
+        re.search("out ?of ?memory|bad_alloc|fail\\w* to allocate|cannot allocate", text, re.I)
+    )

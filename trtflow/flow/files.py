@@ -57,3 +57,24 @@ def sha256(path: Path) -> str:
 def _sha256(path: Path, _version: tuple[int, ...]) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Watched:
+    """A file as it was when this was made."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._stat = path, path.stat()
+        self._sha256 = sha256(path)
+
+    def has_changed(self) -> bool:
+        try:
+            now, then = self._path.stat(), self._stat
+        except FileNotFoundError:
+            return True
+        if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            return True
+        # A copy that keeps the old date changes only this time, but so does a new link to the file.
+        if now.st_ctime_ns != then.st_ctime_ns and sha256(self._path) != self._sha256:
+            return True
+        self._stat = now
+        return False

@@ -1,8 +1,8 @@
 """Running wired stages in order."""
 
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -105,8 +105,22 @@ def _call_cached(stage: Stage, context: Context, taken: list[Any]) -> Any:
         arguments = [own if item is context else item for item in taken]
         return stage.function(*arguments, **stage.settings), own.warnings, own.metrics
 
-    key = (stage.function, stage.settings, [item for item in taken if item is not context])
-    returned, warnings, metrics = context.cached(key, make)
+    given = [item for item in taken if item is not context and item is not None]
+    given += paths_in([given, stage.settings])
+    artifacts = [item for item in taken if item is not context]
+    key = (stage.function, stage.settings, artifacts, [context.named_by(g, context) for g in given])
+    returned, warnings, metrics = context.cached(key, make, given=given)
     context.warnings += warnings
     context.metrics.update(metrics)
     return returned
+
+
+def paths_in(value: object) -> list[Path]:
+    if isinstance(value, Path):
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, each.name) for each in fields(value)]
+    items = value if isinstance(value, list | tuple) else ()
+    return [path for item in items for path in paths_in(item)]

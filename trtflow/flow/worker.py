@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from trtflow.flow import secrets
-from trtflow.flow.errors import Accident, TrtflowError, describe
+from trtflow.flow.errors import Accident, Shortage, TrtflowError, describe, lacks_memory
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from trtflow.flow.worker import serve; serve()"
 _replies: IO[bytes] | None = None
@@ -29,8 +29,8 @@ class Crashed(Accident):
     """The worker died."""
 
 
-class Stopped(Crashed):
-    """It was killed or ran out of time, which says nothing of the work that it was given."""
+class Stopped(Crashed, Shortage):
+    """It was killed, or ran out of time or of memory."""
 
 
 class Worker:
@@ -89,7 +89,7 @@ class Worker:
         finally:
             timer.cancel()
         if kind == "raised":
-            raise TrtflowError(value)
+            raise value
         return value
 
     def _post_mortem(self, timeout: float | None) -> Crashed:
@@ -100,7 +100,7 @@ class Worker:
         if timeout:
             cause = f"did not finish in {timeout:g} s"
         tail = "".join(f"\n  {line[:300]}" for line in self.output().splitlines()[-6:])
-        return (Stopped if code == -9 else Crashed)(f"{cause}.{tail}")
+        return (Stopped if code == -9 or lacks_memory(tail) else Crashed)(f"{cause}.{tail}")
 
     @property
     def alive(self) -> bool:
@@ -183,7 +183,14 @@ def serve() -> None:
         try:
             _reply("returned", getattr(importlib.import_module(module), name)(*arguments))
         except Exception as error:
-            _reply("raised", secrets.scrub(describe(error)))
+            _reply("raised", _kind_of(error)(secrets.scrub(describe(error))))
+
+
+def _kind_of(error: Exception) -> type[TrtflowError]:
+    """The caller needs to know only whether the work itself is at fault."""
+    if isinstance(error, Shortage | MemoryError | OSError):
+        return Shortage
+    return Accident if isinstance(error, Accident) else TrtflowError
 
 
 def _watch_parent(requests: "queue.SimpleQueue[Any]") -> None:

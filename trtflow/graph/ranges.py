@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from trtflow.graph import io
 from trtflow.graph.facts import Seen
-from trtflow.graph.nodes import floats, subgraphs, walk
+from trtflow.graph.nodes import floats, lift, subgraphs, walk
 from trtflow.graph.session import Session
 from trtflow.graph.shapes import infer_types
 
@@ -51,34 +51,6 @@ def _save_tapped(path: Path, scratch: Path) -> tuple[Path, list[str]]:
         for tap, unreached in zip(
             taps, (np.float32(0), np.float32(0), np.array([-1])), strict=True
         ):
-            graph.outputs.append(
-                _lift(tap.outputs[0], home, owners, ir.tensor(np.array(unreached)))
-            )
+            graph.outputs.append(lift(tap.outputs[0], home, owners, ir.tensor(np.array(unreached))))
     names = [str(value.name) for value in values]
     return io.save(model, scratch / "tapped.onnx", external=True), names
-
-
-def _lift(
-    value: ir.Value,
-    home: ir.Graph,
-    owners: Mapping[ir.Graph, ir.Node],
-    unreached: ir.TensorProtocol,
-) -> ir.Value:
-    """Pass a value out of the If branches around it; the other branches give `unreached`."""
-    value.dtype = unreached.dtype
-    while home in owners:
-        owner = owners[home]
-        for branch in subgraphs(owner):
-            if branch is home:
-                branch.outputs.append(value)
-            else:
-                filler = ir.node("Constant", [], {"value": unreached})
-                filler.outputs[0].dtype = unreached.dtype
-                branch.append(filler)
-                branch.outputs.append(filler.outputs[0])
-        owner.resize_outputs(len(owner.outputs) + 1)
-        value = owner.outputs[-1]
-        value.dtype = unreached.dtype
-        assert owner.graph is not None
-        home = owner.graph
-    return value

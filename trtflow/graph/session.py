@@ -6,11 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from trtflow.flow.errors import TrtflowError
-
-
-class CannotRun(TrtflowError):
-    """ONNX Runtime refuses the graph, or these inputs."""
+from trtflow.flow.errors import CannotRun, Shortage, TrtflowError, lacks_memory
 
 
 class Session:
@@ -39,7 +35,7 @@ class Session:
         try:
             self.session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
         except Exception as error:
-            raise CannotRun(f"ONNX Runtime can't load the model: {_brief(error)}") from None
+            raise _failure("load", error) from None
         self._outputs = [output.name for output in self.session.get_outputs()]
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -48,8 +44,13 @@ class Session:
         try:
             return dict(zip(self._outputs, self.session.run(None, dict(inputs)), strict=True))
         except Exception as error:
-            raise CannotRun(f"ONNX Runtime can't run the model: {_brief(error)}") from None
+            raise _failure("run", error) from None
 
 
-def _brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:600]
+def _failure(action: str, error: Exception) -> TrtflowError:
+    reason = " ".join(str(error).split())[:600]
+    if isinstance(error, MemoryError) or lacks_memory(reason):
+        return Shortage(
+            f"ONNX Runtime is out of memory. Free some, or use smaller shapes: {reason}"
+        )
+    return CannotRun(f"ONNX Runtime can't {action} the model: {reason}")

@@ -7,9 +7,8 @@ from trtflow import backends
 from trtflow.artifacts import Context, Model, Network, Plan, Profiles, Settings
 from trtflow.backends.options import BuildOptions
 from trtflow.flow import files
-from trtflow.flow.errors import TrtflowError
+from trtflow.flow.errors import Shortage, TrtflowError
 from trtflow.flow.typed import AnyCase, Size
-from trtflow.flow.worker import Stopped
 from trtflow.graph.facts import content_hash, versions
 
 Hardware = Annotated[Literal["ampere_plus", "same_compute_capability"], AnyCase]
@@ -80,7 +79,7 @@ def build(
         try:
             return backend.build(network.path, profiles, options, folder, context)
         except TrtflowError as error:
-            if not may_cut or isinstance(error, Stopped):
+            if not may_cut or isinstance(error, Shortage):
                 raise
             from trtflow.partitioning import build_in_parts
 
@@ -88,7 +87,7 @@ def build(
                 error, model, network, profiles, options, settings, folder, context
             )
 
-    key = (content_hash(network.path, context), profiles, options, backend.library, target)
+    key = (content_hash(network.path, context), profiles, options, backend.fingerprint(), target)
     plan = context.cached((key, may_cut and _seams_key(settings, context)), make)
     for dumped in plan.path.parent.glob("subgraph_*") if plan.partition else ():
         files.copy(dumped, context.folder / "subgraphs" / dumped.name)

@@ -67,7 +67,9 @@ def convert(
         peaks = tables.read(table, native_table) if table else lowering.peaks()
         files.write_text(context.folder / tables.FILE, tables.write(peaks))
     path, conversion = lowering.rewrite({"fp16": fp16, "fp32": fp32}, peaks, around, fp32_sums)
-    conversion = replace(conversion, calibrated=lowering.calibrates)
+    conversion = replace(
+        conversion, calibrated=lowering.calibrates, scales=() if settings.data else scales
+    )
     precision = conversion.reached(settings.precision)
     if precision != settings.precision:
         why = f": {conversion.kept[-1].reason}" if conversion.kept else ""

@@ -4,8 +4,7 @@ from trtflow import backends, lookup
 from trtflow.artifacts import Context, Model, Network, Settings, Tensor
 from trtflow.backends import gpu
 from trtflow.backends.onnxruntime import OnnxRuntime
-from trtflow.flow.errors import TrtflowError
-from trtflow.flow.worker import Stopped
+from trtflow.flow.errors import Shortage, TrtflowError
 from trtflow.graph.facts import facts_of
 
 
@@ -17,6 +16,7 @@ def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
         gpu.require(settings.device, "require_gpu=true")
     if not settings.model:
         context.warn("no `model` was given, so this is the built-in one.")
+    context.watch(path for path in settings.tensorrt.plugins if path.is_file())
     backend = backends.choose(settings)
     model = lookup.find_model(settings.model or lookup.DEMO, settings, context)
 
@@ -24,12 +24,12 @@ def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
         try:
             return backend.parse(model.path, context)
         except TrtflowError as error:
-            if not settings.partition.enabled or isinstance(error, Stopped):
+            if not settings.partition.enabled or isinstance(error, Shortage):
                 raise
             return OnnxRuntime().parse(model.path, context)
 
     inputs, outputs = context.cached(
-        (model.sha256, backend.library, settings.tensorrt.plugins, settings.partition.enabled),
+        (model.sha256, backend.fingerprint(), settings.partition.enabled),
         describe,
     )
     facts = facts_of(model.path, context)
