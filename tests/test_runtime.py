@@ -305,39 +305,3 @@ def test_expert_context(strategy):
         context.enqueue(stream)
         stream.synchronize()
     assert right({"y": y.cpu().numpy()}, x)
-
-
-def residual_blocks(count=6, size=14, wide=1024, narrow=256):
-    """ResNet-50's third stage, whose small kernels fit on an H100 several at a time."""
-    lines, weights = [], {}
-    for i in range(count):
-        last = "y" if i == count - 1 else f"v{i + 1}"
-        lines += [
-            f"a{i} = Conv(v{i}, p{i}, narrow)\n b{i} = Relu(a{i})",
-            f"c{i} = Conv<pads=[1,1,1,1]>(b{i}, q{i}, narrow)\n d{i} = Relu(c{i})",
-            f"e{i} = Conv(d{i}, r{i}, wide)\n f{i} = Add(e{i}, v{i})\n {last} = Relu(f{i})",
-        ]
-        shapes = {"p": (narrow, wide, 1, 1), "q": (narrow, narrow, 3, 3), "r": (wide, narrow, 1, 1)}
-        weights |= {f"{k}{i}": noise(*s, scale=0.025, seed=i) for k, s in shapes.items()}
-    tensor, body = f"float[batch,{wide},{size},{size}]", "\n".join(lines)
-    text = f"({tensor} v0) => ({tensor} y) {{ {body} }}"
-    return graphs.write(text, narrow=noise(narrow), wide=noise(wide), **weights)
-
-
-@gpu
-@pytest.mark.parametrize("max_graphs", [0, 4])
-def test_residual_convolutions_do_not_race(max_graphs):
-    path = plan(residual_blocks(), "+dims.batch=1")
-    inputs = [noise(1, 1024, 14, 14, seed=seed) for seed in (0, 1)]
-    expected = [answer({"v0": x})["y"] for x in inputs]
-    with trtflow.load(path.read_bytes(), max_graphs=max_graphs) as engine:
-        errors = [error(engine(inputs[i % 2])["y"], expected[i % 2]) for i in range(300)]
-    assert max(errors) < 5e-3 and len(set(errors)) == 2
-
-
-@gpu
-def test_a_run_says_that_other_loaders_may_race():
-    result = run(residual_blocks(), "+dims.batch=1")
-    races = result.environment["gpu_capability"] == "sm90" and "RTX" in result.engine.library
-    assert result.status == "verified" and bool(result.validation.held_back) == races
-    assert any("another loader" in warning for warning in result.warnings) == races

@@ -193,7 +193,7 @@ class TensorRTEngine(LoadedEngine):
 
     @property
     def held_back(self) -> int:
-        return self.native.held_back
+        return self.native.races
 
     @property
     def cached(self) -> dict[str, int]:

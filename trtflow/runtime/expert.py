@@ -28,6 +28,8 @@ class ExpertContext:
         self._lock = engine.lock
         with device:
             self._context = engine.context(strategy, specialize=True)
+            if engine.races:
+                self._context.keep_in_order()
 
     @property
     def profile(self) -> int:

@@ -1,6 +1,5 @@
-"""Capturing a stream's work as a CUDA graph, with chosen kernels kept from starting early."""
+"""Capturing a stream's work as a CUDA graph."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +10,9 @@ from trtflow.runtime.cuda import Stream, check, exclusive
 
 
 class Graph:
-    """`held_back` counts the kernels that were told to wait."""
-
-    def __init__(self, template: Any, early: re.Pattern[bytes] | None) -> None:
-        self.held_back = _hold_back(template, early) if early else 0
+    def __init__(self, template: Any, in_order: bool) -> None:
+        if in_order:
+            _hold_back(template)
         self._handle = check(cu.cuGraphInstantiate(template, 0))
 
     def launch(self, stream: Stream) -> None:
@@ -24,10 +22,11 @@ class Graph:
         cu.cuGraphExecDestroy(self._handle)
 
 
-def capture(
-    stream: Stream, work: Callable[[], None], early: re.Pattern[bytes] | None
-) -> Graph | None:
-    """What `work` enqueues on the stream; None if it can't be captured."""
+def capture(stream: Stream, work: Callable[[], None], *, in_order: bool) -> Graph | None:
+    """What `work` enqueues on the stream; None if it can't be captured.
+
+    With `in_order`, no kernel starts before those ahead of it have ended.
+    """
     mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
     with exclusive:
         check(cu.cuStreamBeginCapture(stream.native, mode))
@@ -42,25 +41,18 @@ def capture(
     if failed:
         return None
     try:
-        return Graph(template, early) if complete else None
+        return Graph(template, in_order) if complete else None
     finally:
         cu.cuGraphDestroy(template)
 
 
-def _hold_back(template: Any, early: re.Pattern[bytes]) -> int:
+def _hold_back(template: Any) -> None:
     """A programmatic edge lets a kernel start while the one before it runs; a plain one doesn't."""
     count = check(cu.cuGraphGetEdges(template, 0))
     edges = zip(*cu.cuGraphGetEdges(template, count)[1:4], strict=True) if count else ()
-    chosen = [(a, b, kind) for a, b, kind in edges if kind.type and early.search(_name(b))]
+    chosen = [(a, b, kind) for a, b, kind in edges if kind.type]
     if not chosen:
-        return 0
+        return
     sources, targets, kinds = map(list, zip(*chosen, strict=True))
     check(cu.cuGraphRemoveDependencies(template, sources, targets, kinds, len(chosen)))
     check(cu.cuGraphAddDependencies(template, sources, targets, None, len(chosen)))
-    return len({int(node) for node in targets})
-
-
-def _name(node: Any) -> bytes:
-    kernel = check(cu.cuGraphKernelNodeGetParams(node))
-    failed, name = cu.cuFuncGetName(kernel.func)
-    return bytes(check(cu.cuKernelGetName(kernel.kern)) if failed else name)

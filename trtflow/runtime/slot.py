@@ -68,7 +68,7 @@ class Slot:
         self._grown_shapes: dict[str, Shape] = {}
         self._on_host: dict[str, np.ndarray] = {}
         self._busy_on: int | None = None  # the stream of a call that may still be running
-        self._tries_capture = dedicated or engine.early_kernels is not None
+        self._is_new = True
         self.graph: Graph | None = None
         self.shapes: Shapes | None = None
         self.addresses: Addresses | None = None
@@ -183,24 +183,21 @@ class Slot:
             return
         with self._lock:
             self.context.enqueue(stream.handle)
-            must = self._engine.held_back and not self.dedicated
-            if (self._tries_capture or must) and not self._irregular:
+            if not self._is_new:
+                return
+            if self.dedicated and not self._irregular:
                 stream.synchronize()
                 self._capture()
-        if self.graph and self.graph.held_back:
-            self.graph.launch(stream)  # the plain run compiled the kernels, but may be wrong
+            if self._engine.races and not self.graph:
+                self.context.keep_in_order()
+            self._is_new = False
+        if self._engine.races:
+            self.launch(stream)  # the first run compiled the kernels, but may be wrong
 
     def _capture(self) -> None:
-        """A general slot keeps to graphs only if its engine has kernels that must be held back."""
-        self._tries_capture, own = False, self.stream
+        own, in_order = self.stream, bool(self._engine.races)
         if self.context.can_capture(own.handle):
-            self.graph = capture(
-                own, lambda: self.context.enqueue(own.handle), self._engine.early_kernels
-            )
-        held_back = self.graph.held_back if self.graph else 0
-        self._engine.held_back = max(self._engine.held_back, held_back)
-        if not (self.dedicated or held_back):
-            self._drop_graph()
+            self.graph = capture(own, lambda: self.context.enqueue(own.handle), in_order=in_order)
 
     def _drop_graph(self) -> None:
         if self.graph:

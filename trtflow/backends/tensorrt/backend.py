@@ -61,7 +61,10 @@ class TensorRT:
 
     def target(self, options: BuildOptions) -> object:
         library.check_options(self.library, options)
-        return self._gpu(options), self._plugins
+        return self._gpu(options)
+
+    def fingerprint(self) -> object:
+        return self.library, library.fingerprint(), self._plugins
 
     def build(
         self, path: Path, profiles: Profiles, options: BuildOptions, folder: Path, context: Context

@@ -11,9 +11,11 @@ from trtflow.backends.options import BuildOptions, Refusal
 from trtflow.backends.tensorrt import timing_cache
 from trtflow.backends.tensorrt.library import Api, tidy
 from trtflow.backends.tensorrt.parser import Parsed, all_refusals, start
+from trtflow.backends.tensorrt.races import can_race, racing_kernels
 from trtflow.flow import worker
-from trtflow.flow.errors import TrtflowError
+from trtflow.flow.errors import Shortage, TrtflowError, lacks_memory
 
+_MOST_REBUILDS = 8  # unfusing changes the order of the kernels, which can show new races
 _FLAGS = {
     "tf32": "TF32",
     "sparsity": "SPARSE_WEIGHTS",
@@ -40,8 +42,43 @@ def build(
     options: BuildOptions,
     target: Path,
 ) -> Plan | list[Refusal]:
+    """A plan whose kernels would race is built again, with the nodes that cause it unfused."""
     api = start(name, plugins, gpu)
-    parsed = Parsed(api, path, for_dla=options.dla_core is not None)
+    built, model = _build(api, plugins, gpu, path, None, profiles, options, target), None
+    for _ in range(_MOST_REBUILDS):
+        if not (api.is_rtx and isinstance(built, Plan) and _may_race(built)):
+            break
+        if not (kernels := racing_kernels(target.read_bytes())):
+            break
+        import onnx_ir
+
+        from trtflow.graph import io, unfusing
+
+        worker.report("unfusing kernels that would race")
+        is_first, model = model is None, model or io.read(path)
+        # Reading the model makes its nodes' names unique, so the next plan may be clearer.
+        if not (unfusing.unfuse(model, kernels) or is_first):
+            break
+        content = onnx_ir.to_proto(model).SerializeToString()
+        built = _build(api, plugins, gpu, path, content, profiles, options, target)
+    return built
+
+
+def _may_race(plan: Plan) -> bool:
+    return any(each == "any" or can_race(each) for each in plan.target_gpus)
+
+
+def _build(
+    api: Api,
+    plugins: Sequence[Path],
+    gpu: Gpu | None,
+    path: Path,
+    content: bytes | None,
+    profiles: Profiles,
+    options: BuildOptions,
+    target: Path,
+) -> Plan | list[Refusal]:
+    parsed = Parsed(api, path, content, for_dla=options.dla_core is not None)
     if not parsed.ok:
         return all_refusals(api, path, parsed)
     config = parsed.builder.create_builder_config()
@@ -70,10 +107,13 @@ def build(
 
     api.listener = listen
     plan = parsed.builder.build_serialized_network(parsed.network, config)
+    api.listener = log
     if broken:
         raise TrtflowError(f"the graph can't take the sizes of a profile: {broken[0]}")
     if plan is None:
         reason = api.errors()
+        if lacks_memory(reason) and options.workspace is None:
+            raise Shortage(f"{api.library} ran out of memory in the build: {reason}")
         if refusals := _blamed(path, reason):
             return refusals
         remedy = "To run what it lacks on ONNX Runtime:  partition.enabled=true"

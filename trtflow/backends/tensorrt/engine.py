@@ -9,6 +9,7 @@ from typing import Any, Literal
 from trtflow.artifacts import Layer, Manifest, Profile, Range, Shape, Tensor, spell
 from trtflow.backends.gpu import Gpu
 from trtflow.backends.tensorrt.library import Api
+from trtflow.backends.tensorrt.races import can_race, racing_kernels
 from trtflow.flow.errors import InputError, TrtflowError, unknown
 
 Strategy = Literal["static", "on_profile_change", "user_managed"]
@@ -26,12 +27,9 @@ class Binding(Tensor):
 class NativeEngine:
     """Call everything here with the GPU's CUDA context current."""
 
-    def __init__(
-        self, api: Api, plan: bytes | memoryview, manifest: Manifest | None, gpu: Gpu
-    ) -> None:
-        self.api, self.early_kernels = api, api.early_kernels(gpu, manifest)
-        built = manifest.build if manifest else {}
-        self.held_back = 0  # the most of those kernels that any shape has had so far
+    def __init__(self, api: Api, plan: bytes, manifest: Manifest | None, gpu: Gpu) -> None:
+        self.api, built = api, manifest.build if manifest else {}
+        self.races = len(racing_kernels(plan)) if api.is_rtx and can_race(gpu.capability) else 0
         self._runtime = api.trt.Runtime(api.logger)
         if built.get("version_compatible"):  # such a plan carries the runtime that it was built for
             self._runtime.engine_host_code_allowed = True
@@ -190,15 +188,22 @@ class ExecutionContext:
     def enqueue(self, stream: int) -> None:
         self._check(self._native.execute_async_v3(stream), "run the engine")
 
+    def _profile(self, report: Callable[[str, float], None]) -> None:
+        class Profiler(self._engine.api.trt.IProfiler):  # type: ignore[name-defined]
+            def report_layer_time(self, name: str, ms: float) -> None:
+                report(name, ms)
+
+        self._native.profiler = Profiler()
+
+    def keep_in_order(self) -> None:
+        """For a plan that races: a profiler puts an event between kernels, so none starts early."""
+        self._profile(lambda name, ms: None)
+        self._native.enqueue_emits_profile = False
+
     def time_layers(self, stream: int, runs: int) -> list[Layer]:
         """Median time of each layer. The context can't be used for anything else afterwards."""
         times: dict[str, list[float]] = {}
-
-        class Profiler(self._engine.api.trt.IProfiler):  # type: ignore[name-defined]
-            def report_layer_time(self, name: str, ms: float) -> None:
-                times.setdefault(name, []).append(ms)
-
-        self._native.profiler = Profiler()
+        self._profile(lambda name, ms: times.setdefault(name, []).append(ms))
         for _ in range(runs):
             self.enqueue(stream)
         nodes = {

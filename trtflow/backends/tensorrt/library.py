@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtflow.artifacts import Library, Manifest
-from trtflow.backends.gpu import OUT_OF_MEMORY, Gpu
+from trtflow.artifacts import Library
+from trtflow.backends.gpu import OUT_OF_MEMORY
 from trtflow.backends.options import BuildOptions
-from trtflow.flow.digest import installed
-from trtflow.flow.errors import Accident, TrtflowError, unknown
+from trtflow.flow import files
+from trtflow.flow.digest import installed, installed_now
+from trtflow.flow.errors import Shortage, TrtflowError, lacks_memory, unknown
 
 _MODULES = {"rtx": ("tensorrt_rtx",), "standard": ("tensorrt", "tensorrt_lean")}
 _INSTALL = {"rtx": "tensorrt-rtx", "standard": "tensorrt"}
@@ -47,6 +48,14 @@ def find(name: str | None, *, to_build: bool = False, wanted: str | None = None)
         )
     version = installed().get(module.replace("_", "-"))
     return Library(name, version or importlib.import_module(module).__version__)
+
+
+def fingerprint() -> object:
+    """For cache keys: TensorRT's packages as this process began, and as a new worker finds them."""
+    return [
+        {name: version for name, version in found.items() if name.startswith("tensorrt")}
+        for found in (installed(), installed_now())
+    ]
 
 
 def install_hint(name: str, version: str | None) -> str:
@@ -141,7 +150,7 @@ class Api:
             ) from None
         self.library = Library(name, self.trt.__version__)
         self.is_rtx = name == "rtx"
-        self._plugins: dict[Path, ctypes.CDLL] = {}
+        self._plugins: dict[Path, tuple[ctypes.CDLL, str]] = {}
         self.listener: Callable[[str, str], None] | None = None
         self._errors: deque[tuple[int, str]] = deque(maxlen=64)
         api, trt = self, self.trt
@@ -168,8 +177,8 @@ class Api:
     def failure(self, what: str, kind: type[TrtflowError] = TrtflowError) -> TrtflowError:
         """For a call that TensorRT refused, with its reason."""
         reason = self.errors()
-        if re.search("out ?of ?memory", reason, re.IGNORECASE):
-            return Accident(f"{what}: {OUT_OF_MEMORY}")
+        if lacks_memory(reason):
+            return Shortage(f"{what}: {OUT_OF_MEMORY}")
         return kind(f"{what}: {reason}")
 
     def dtype(self, dtype: Any) -> str:
@@ -177,13 +186,17 @@ class Api:
 
     def load_plugins(self, paths: Sequence[Path]) -> None:
         """A library registers its plugins as it loads, or offers them through `getCreators`."""
-        for path in {path.expanduser().absolute() for path in paths} - self._plugins.keys():
-            try:
-                self._plugins[path] = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
-            except OSError as error:
-                raise TrtflowError(f"cannot load the plugin library: {error}") from None
-            if hasattr(self._plugins[path], "getCreators"):
-                self.trt.get_plugin_registry().load_library(str(path))
+        for path in dict.fromkeys(path.expanduser().absolute() for path in paths):
+            if path not in self._plugins:
+                try:
+                    loaded = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+                except OSError as error:
+                    raise TrtflowError(f"cannot load the plugin library: {error}") from None
+                self._plugins[path] = loaded, files.sha256(path)
+                if hasattr(loaded, "getCreators"):
+                    self.trt.get_plugin_registry().load_library(str(path))
+            elif self._plugins[path][1] != files.sha256(path):
+                raise TrtflowError(f"{path} has changed since this process loaded it. Start anew.")
 
     def create_network(self, builder: Any, *, for_dla: bool = False) -> Any:
         """Strongly typed, which 10 must be told; for DLA it is not, as in trtexec."""
@@ -234,20 +247,6 @@ class Api:
         RTX 1.6 crashes if two contexts compile kernels at once, as a first run at a shape does.
         """
         return threading.RLock() if self.is_rtx else nullcontext()
-
-    def early_kernels(self, gpu: Gpu, manifest: Manifest | None) -> re.Pattern[bytes] | None:
-        """The kernels that give wrong answers if they may start before the one ahead has ended.
-
-        On Hopper, RTX 1.6 lets them: an fp32 convolution with a bias, a residual and an activation.
-        A kernel's name does not tell its type, so only an engine with no fp32 at all is spared.
-        """
-        if manifest and manifest.conversion and "fp32" not in manifest.conversion.arithmetic:
-            return None
-        return (
-            re.compile(rb"convFwd(_pointwise){3}")
-            if self.is_rtx and gpu.capability == "sm90"
-            else None
-        )
 
     def kernel_cache(self, engine: Any) -> Any:
         """RTX compiles kernels as it loads; the others have done so in the build."""

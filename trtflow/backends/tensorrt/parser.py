@@ -11,7 +11,7 @@ from trtflow.backends.gpu import Gpu
 from trtflow.backends.options import Refusal
 from trtflow.backends.tensorrt import library
 from trtflow.backends.tensorrt.library import Api
-from trtflow.flow.errors import TrtflowError, listed
+from trtflow.flow.errors import Shortage, TrtflowError, lacks_memory, listed
 from trtflow.graph.facts import Facts
 
 _MOST_ROUNDS = 100
@@ -51,6 +51,8 @@ class Parsed:
         self.refusals = [
             Refusal(error.node_name(), error.node_operator(), _reason(error)) for error in errors
         ]
+        for each in (each for each in self.refusals if lacks_memory(each.reason)):
+            raise Shortage(f"{api.library} ran out of memory in the parser: {each.reason}")
 
     def inputs(self) -> list[Any]:
         return [self.network.get_input(i) for i in range(self.network.num_inputs)]
