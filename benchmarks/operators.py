@@ -108,7 +108,7 @@ def outcome(case, overrides):
             return "TRACEBACK" if is_bug else f"refused in {failed.result.error.stage}", detail
         if result.status == "verified" and not agrees(case, result):
             return "WRONGLY VERIFIED", ""
-        return result.status, ""
+        return result.status, " ".join(result.warnings)
 
 
 def main(folder, overrides, every):

@@ -91,6 +91,8 @@ class Conversion:
     quantized: tuple[str, ...] = ()
     calibrated: bool = False
     """Whether some of the samples set its scales, and so can't validate it."""
+    scales: tuple[str, ...] = ()
+    """Of the random inputs on which its ranges were measured."""
 
     def reached(self, asked: str) -> str:
         """The asked precision if anything is in it; else the lowest that something is in."""
@@ -257,6 +259,8 @@ class Check:
     ran_on: str | None = None
     gpu: str | None = None
     error: float | None = None
+    metric_decides: bool = False
+    waived: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -285,7 +289,9 @@ class Manifest:
     def obstacle_to_shipping(self) -> str | None:
         """Why this engine may be neither registered nor exported."""
         if self.status != "verified":
-            return f"it is {self.status}. Verify it on a GPU first:  pipeline=verify"
+            return (
+                f"it is {self.status}. Verify it first, on a GPU and with `data`:  pipeline=verify"
+            )
         if self.precision != "fp32" and not (self.check and self.check.data):
             return (
                 f"it is {self.precision}, and was verified on random samples only.\n"
@@ -336,7 +342,17 @@ class Engine:
         if (v := validation) is None:
             return self
         status: Status = "verified" if v.verifies(self) else "unverified"
-        check = Check(v.tolerance, v.samples, v.seed, v.metric, v.ran_on, v.gpu, v.error)
+        check = Check(
+            v.tolerance,
+            v.samples,
+            v.seed,
+            v.metric,
+            v.ran_on,
+            v.gpu,
+            v.error,
+            v.metric_decides,
+            v.waived,
+        )
         return Engine(self.path, replace(self.manifest, status=status, check=check))
 
 
@@ -351,6 +367,10 @@ class OutputError:
     cosine: float
     worst_sample: str
     problem: str | None = None
+    basis: str | None = None
+    """Which measure gave the error, if not the plain one."""
+    by_metric: bool = False
+    """Whether the metric, and not the tolerance, bounds it on the real samples."""
 
 
 @dataclass(frozen=True)
@@ -382,12 +402,16 @@ class Validation:
     samples: Origin | None = None
     seed: int = 0
     held_back: int = 0
-    """Kernels that trtflow's runtime kept from starting early, as other loaders don't."""
+    """Kernels of the plan that race in any loader but trtflow's."""
+    unexercised: dict[str, str] = field(default_factory=dict)
+    """By the name of an output or an If node: what no sample reached."""
+    metric_decides: bool = False
+    waived: tuple[str, ...] = ()
 
     def verifies(self, engine: Engine) -> bool:
-        """Whether this very engine ran, and matched at every corner."""
+        """Whether this very engine ran as any loader would run it, and matched everywhere."""
         ran = self.engine_sha256 == engine.sha256 and self.ran_on == engine.manifest.backend
-        return ran and self.passed and not self.unchecked
+        return ran and self.passed and not (self.unchecked or self.unexercised or self.held_back)
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 import functools
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from trtflow.artifacts import Engine, Manifest
+from trtflow.artifacts import Engine, Manifest, Status
 from trtflow.flow import files
 from trtflow.flow.errors import TrtflowError
 
@@ -113,3 +114,11 @@ def set_aside(path: Path) -> Path:
     path.replace(failed)
     manifest_path(path).replace(manifest_path(failed))
     return failed
+
+
+def settle(engine: Engine, status: Status) -> Engine:
+    """Write the verdict into the manifest. A failed engine takes a name that no one will ship."""
+    path = set_aside(engine.path) if status == "failed" else engine.path
+    settled = Engine(path, replace(engine.manifest, status=status))
+    write_manifest(settled)
+    return settled

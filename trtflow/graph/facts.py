@@ -9,9 +9,6 @@ from trtflow.flow import files
 from trtflow.flow.digest import digest, installed
 from trtflow.flow.errors import TrtflowError
 
-CHOOSERS = ("ArgMax", "ArgMin", "TopK")
-"""Operators that a near tie can make choose otherwise."""
-
 
 @dataclass(frozen=True)
 class Domain:
@@ -20,6 +17,8 @@ class Domain:
     kind: Literal["any", "mask", "positive", "unit", "integer", "length", "shape"] = "any"
     low: int = 0
     high: int = 2
+    compared: tuple[float, ...] = ()
+    """The constants that the graph compares it with, or what it computes from it."""
 
 
 @dataclass
@@ -41,6 +40,16 @@ class Facts:
     """Each external file, and the size that it must have at least."""
     domains: dict[str, Domain]
     precision: str
+    sources: dict[str, frozenset[str]]
+    """For each output, the inputs whose values it depends on."""
+    branches: dict[str, frozenset[str]]
+    """The same for the condition of each If node that has any."""
+    labelled_outputs: tuple[str, ...]
+    has_decisions: bool
+
+    @property
+    def is_random(self) -> bool:
+        return any(operator.startswith("Random") for operator in self.operators)
 
 
 def versions() -> dict[str, str | None]:

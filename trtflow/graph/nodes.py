@@ -1,6 +1,6 @@
 """Small questions about nodes and values that several passes ask."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -58,3 +58,29 @@ def cast(value: ir.Value, dtype: ir.DataType, name: str) -> ir.Node:
     output = node.outputs[0]
     output.name, output.dtype, output.shape = name, dtype, value.shape
     return node
+
+
+def lift(
+    value: ir.Value,
+    home: ir.Graph,
+    owners: Mapping[ir.Graph, ir.Node],
+    unreached: ir.TensorProtocol,
+) -> ir.Value:
+    """Pass a value out of the If branches around it; the other branches give `unreached`."""
+    value.dtype = unreached.dtype
+    while home in owners:
+        owner = owners[home]
+        for branch in subgraphs(owner):
+            if branch is home:
+                branch.outputs.append(value)
+            else:
+                filler = ir.node("Constant", [], {"value": unreached})
+                filler.outputs[0].dtype = unreached.dtype
+                branch.append(filler)
+                branch.outputs.append(filler.outputs[0])
+        owner.resize_outputs(len(owner.outputs) + 1)
+        value = owner.outputs[-1]
+        value.dtype = unreached.dtype
+        assert owner.graph is not None
+        home = owner.graph
+    return value

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,6 +10,7 @@ import onnx_ir as ir
 from trtflow.artifacts import Tensor
 from trtflow.flow.errors import TrtflowError
 from trtflow.graph import io
+from trtflow.graph.dependence import Dependence
 from trtflow.graph.facts import Domain, Facts
 from trtflow.graph.nodes import constant, moves
 from trtflow.graph.shapes import infer_types
@@ -34,13 +36,23 @@ def survey(path: Path) -> Facts:
     for value in graph.inputs:
         if isinstance(value.type, ir.TensorType) and value.shape is None:
             raise TrtflowError(f'input "{value.name}" has no shape. Export it with its rank.')
+    dependence = Dependence(graph)
+    comparisons = list(dependence.comparisons())
+    domains = {}
+    for value in graph.inputs:
+        compared = {number for sources, number in comparisons if value.name in sources}
+        domains[str(value.name)] = replace(_domain(value), compared=tuple(sorted(compared)))
     return Facts(
         inputs=tuple(_tensor(index, value) for index, value in enumerate(graph.inputs)),
         outputs=tuple(_tensor(index, value) for index, value in enumerate(graph.outputs)),
         operators=dict(operators.most_common()),
         weights=dict(ends),
-        domains={str(value.name): _domain(value) for value in graph.inputs},
+        domains=domains,
         precision=_precision(model),
+        sources={str(value.name): dependence.sources(value) for value in graph.outputs},
+        branches=dependence.branches(),
+        labelled_outputs=tuple(dependence.labelled_outputs()),
+        has_decisions=bool(dependence.decisions()),
     )
 
 

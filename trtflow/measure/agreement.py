@@ -16,4 +16,4 @@ def disagreement(
         for case in cases:
             inputs = feed(second, case)
             add_outputs(tallies, cases, case, second(inputs), first(inputs))
-    return max(tally.result().error for tally in tallies)
+    return max(tally.result(by_variation=False).error for tally in tallies)

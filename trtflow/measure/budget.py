@@ -4,11 +4,14 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from trtflow.artifacts import Validation
+from trtflow.artifacts import OutputError, Validation
 from trtflow.flow.errors import listed
 from trtflow.flow.typed import locate
 
 TOLERANCES = {"fp32": 0.005, "fp16": 0.01, "bf16": 0.05}
+BESIDE_A_METRIC = 0.25
+"""For int8 and fp8, the tolerance of what the metric does not see."""
+_WIDEST_TIE = 0.3
 BUILT_IN_METRICS = ("top1", "cosine")
 
 
@@ -33,27 +36,35 @@ class Budget:
     metric: str | None = None
     metric_min: float | None = None
     metric_max: float | None = None
+    metric_decides: bool = False
+    waived: tuple[str, ...] = ()
 
     @property
     def function(self) -> Callable[..., Any] | None:
         return metric_function(self.metric) if self.metric else None
 
-    def breaches(self, validation: Validation) -> list[str]:
-        found = [
-            f'output "{output.name}" has '
-            + (output.problem or f"an error of {output.error:.3g}, over {self.tolerance:g}")
-            + (
-                " in its small values"
-                if output.error > output.relative_l2 and not output.problem
-                else ""
-            )
-            + f", on {output.worst_sample}"
-            for output in validation.outputs
-            if output.problem or output.error > self.tolerance
-        ]
-        value = validation.metric_value
+    @property
+    def tie_margin(self) -> float:
+        """Two scores that are closer than this share of their size are nearly tied."""
+        return min(3 * self.tolerance, _WIDEST_TIE)
+
+    def breach(self, output: OutputError) -> str | None:
+        if output.problem:
+            found = output.problem
+        elif output.error > self.tolerance and not output.by_metric:
+            basis = f" {output.basis}" if output.basis else ""
+            found = f"an error of {output.error:.3g}{basis}, over {self.tolerance:g}"
+        else:
+            return None
+        return f'output "{output.name}" has {found}, on {output.worst_sample}'
+
+    def metric_breach(self, value: float | None) -> str | None:
         if value is not None and self.metric_min is not None and not value >= self.metric_min:
-            found.append(f"{self.metric} is {value:.6g}, under {self.metric_min:g}")
+            return f"{self.metric} is {value:.6g}, under {self.metric_min:g}"
         if value is not None and self.metric_max is not None and not value <= self.metric_max:
-            found.append(f"{self.metric} is {value:.6g}, over {self.metric_max:g}")
-        return found
+            return f"{self.metric} is {value:.6g}, over {self.metric_max:g}"
+        return None
+
+    def breaches(self, validation: Validation) -> list[str]:
+        found = [*map(self.breach, validation.outputs), self.metric_breach(validation.metric_value)]
+        return [each for each in found if each]

@@ -1,5 +1,7 @@
 """The calls that check an engine: real samples at their own shapes, then the corners."""
 
+import functools
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +21,9 @@ from trtflow.artifacts import (
 )
 from trtflow.flow.errors import TrtflowError
 from trtflow.graph.facts import Domain, facts_of
+from trtflow.graph.request import Scale
 from trtflow.measure import synthetic
+from trtflow.measure.between import shapes_between
 from trtflow.measure.data import Arrays, Data, Record, as_input, data_of
 
 ROLES = ("calibrate", "check", "holdout", "calibrate")
@@ -38,6 +42,11 @@ class Case:
     rows: tuple[str, ...]
     expected: Arrays = field(default_factory=dict)
     generated: bool = False
+    borrowed: bool = False
+    """Made of real samples that other calls have shown already."""
+    optional: bool = False
+    """If the model refuses it, `fallback` is tried, or it is left out."""
+    fallback: "Case | None" = None
 
 
 def batch_axes(inputs: Sequence[Tensor]) -> dict[str, int]:
@@ -95,18 +104,56 @@ class Cases:
         has_flags = any(t.dtype == "bool" and np.prod(t.shape) == 1 for t in self.inputs)
         for corner in self.profiles.corners():
             if (corner.profile, *(corner.shapes[t.name] for t in self.inputs)) not in reached:
-                for draw in range(2 if has_flags else 1):
-                    yield self.generated(corner, draw)
+                for draw in range(2 if has_flags and not self.data else 1):
+                    yield self._borrowed(corner, draw)
 
-    def generated(self, corner: Corner, draw: int = 0) -> Case:
-        seed = (
-            self.seed,
-            synthetic.HOLDOUT if self.roles == ("holdout",) else synthetic.VALIDATION,
+    def between(self) -> Iterator[Case]:
+        """Calls at seeded shapes between the corners of each profile."""
+        for index, profile in enumerate(self.profiles):
+            for pair in shapes_between(profile, self.inputs, self._stream):
+                free, tame = (Corner(index, spell_shapes(shapes), shapes) for shapes in pair)
+                fallback = self._borrowed(tame) if tame != free else None
+                yield replace(self._borrowed(free), optional=True, fallback=fallback)
+
+    @property
+    def _stream(self) -> tuple[int, int]:
+        is_holdout = self.roles == ("holdout",)
+        return self.seed, synthetic.HOLDOUT if is_holdout else synthetic.VALIDATION
+
+    def generated(self, corner: Corner, draw: int = 0, scale: Scale = "normal") -> Case:
+        inputs = synthetic.generate(
+            self.inputs, self.domains, corner.shapes, self._stream, draw=draw, scale=scale
         )
-        inputs = synthetic.generate(self.inputs, self.domains, corner.shapes, seed, draw=draw)
         count = batch_size(self.inputs, corner.shapes)
-        rows = tuple(f"generated row {row} at {corner}" for row in range(count))
+        first = draw * count
+        rows = tuple(f"generated row {row} at {corner}" for row in range(first, first + count))
         return Case(corner.profile, self.shapes_of(inputs), inputs, rows, generated=True)
+
+    @functools.cached_property
+    def _lender(self) -> Case | None:
+        """The real call with the most samples, among the first."""
+        first = itertools.islice(self.real(once=True), 3)
+        filled = (case for case in first if all(array.size for array in case.inputs.values()))
+        return max(filled, key=lambda case: len(set(case.rows)), default=None)
+
+    def _borrowed(self, corner: Corner, draw: int = 0) -> Case:
+        """Real samples brought to these shapes, since an engine is made for values like theirs."""
+        case = self.generated(corner, draw)
+        if self._lender is None:
+            return case
+        inputs = synthetic.borrow(
+            self.inputs, self.domains, self.axes, self._lender.inputs, case.inputs
+        )
+        return replace(case, inputs=inputs, borrowed=True)
+
+    def varied(self, corner: Corner, draw: int) -> Case:
+        """A new sample: random, or with `data`, drawn from the values of the real ones."""
+        case = self._borrowed(corner, draw)
+        if not case.borrowed:
+            return case
+        return replace(
+            case, inputs=synthetic.vary(case.inputs, (*self._stream, draw)), borrowed=False
+        )
 
     def at(self, corner: Corner) -> Case:
         """Real samples with these shapes if the first few have them, else generated ones."""

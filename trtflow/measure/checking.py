@@ -5,15 +5,15 @@ from pathlib import Path
 
 from trtflow.artifacts import Context, Engine, Model, Settings, Skipped, Validation
 from trtflow.backends import gpu
-from trtflow.flow.errors import Rejected
+from trtflow.flow.errors import CannotRun, Rejected
 from trtflow.graph.facts import facts_of
-from trtflow.graph.session import CannotRun
 from trtflow.measure import runners
 from trtflow.measure.budget import Budget, explanations
 from trtflow.measure.cases import cases_for
+from trtflow.measure.probes import largest_float
 from trtflow.measure.reference import Reference
 from trtflow.measure.trial_run import require_compiles
-from trtflow.measure.validation import Runner, compare
+from trtflow.measure.validation import Comparison, Runner
 
 
 def check(
@@ -41,7 +41,7 @@ def check(
         else:
             require_compiles(engine, cases, settings, context)
             run = on_engine
-        found = compare(cases, reference, run, budget.tolerance, budget.function, context)
+        found = Comparison(cases, reference, run, budget, context).findings(largest_float(manifest))
         held_back = on_engine.loaded.held_back if on_engine.loaded else 0
     if not found.cases:
         raise CannotRun(
@@ -64,9 +64,14 @@ def check(
         samples=cases.data.origin if cases.data else None,
         seed=settings.seed,
         held_back=held_back,
+        unexercised=found.unexercised,
+        metric_decides=budget.metric_decides,
+        waived=budget.waived,
     )
     if breaches := budget.breaches(validation):
         breaches += explanations(facts_of(model.path, context).operators)
+        if not cases.data:
+            breaches.append("Random inputs can be harder than real ones. Give those:  data=FILE")
         message = "\n  ".join(["the engine does not match the model:", *breaches])
         raise Rejected(message, replace(validation, passed=False))
     return validation

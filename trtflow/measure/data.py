@@ -1,8 +1,9 @@
 """Reading the user's samples: files, folders of them, or a function."""
 
+import difflib
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,9 +40,10 @@ class Data:
 
     def records(self, model: Model) -> Iterator[Record]:
         for source in self.sources:
-            label = source.name
+            is_inside = source.parent.is_relative_to(self.uri)
+            label = source.relative_to(self.uri).as_posix() if is_inside else source.name
             try:
-                arrays = _read(source, model)
+                arrays = _read(source, model, label)
             except (ValueError, EOFError, OSError, zipfile.BadZipFile) as error:
                 pickled = "pickle" in str(error).lower() or "objects" in str(error)
                 cause = (
@@ -68,17 +70,29 @@ def _open(uri: str, context: Context) -> Data:
     if path.is_file():
         if path.suffix.lower() not in (".npz", ".npy"):
             raise TrtflowError(f"data: {path} is neither a .npz nor a .npy file.")
+        context.watch([path])
         return Data(str(path), files.sha256(path), (path,))
-    found = [
-        entry
-        for entry in path.iterdir()
-        if not entry.name.startswith(".")
-        and (entry.suffix.lower() in (".npz", ".npy") or entry.name.startswith("test_data_set_"))
-    ]
-    found = [path] if any(path.glob("input_*.pb")) else sorted(found, key=_natural)
+    found = list(_sample_files(path))
     if not found:
         raise TrtflowError(f"data: {path} holds no .npz, .npy or test_data_set_* folder.")
+    context.watch(file for each in found for file in files.files_under(each) or [each])
     return Data(str(path), digest(found), tuple(found))
+
+
+def _sample_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """In subfolders too, but for hidden ones. A folder of ONNX's test data is one sample."""
+    if any(folder.glob("input_*.pb")):
+        yield folder
+        return
+    above = (*above, folder.resolve())
+    for entry in sorted(folder.iterdir(), key=_natural):
+        if entry.name.startswith("."):
+            continue
+        if entry.is_dir():
+            if entry.resolve() not in above:  # a link back up
+                yield from _sample_files(entry, above)
+        elif entry.suffix.lower() in (".npz", ".npy"):
+            yield entry
 
 
 def _natural(path: Path) -> list[object]:
@@ -105,14 +119,39 @@ def _spool(target: str, folder: Path) -> Data:
     return Data(target, digest(hashes), tuple(sources))
 
 
-def _read(source: Path, model: Model) -> Arrays:
+def _read(source: Path, model: Model, label: str) -> Arrays:
     if source.is_dir():
         return _test_set(source, "input", model.inputs) | _test_set(source, "output", model.outputs)
     if source.suffix.lower() == ".npy":
         return {"arr_0": np.load(source, mmap_mode="r")}
     with zipfile.ZipFile(source) as archive:
-        members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
-        return {each.filename[:-4]: _member(source, archive, each) for each in members}
+        members = {
+            each.filename[:-4]: each
+            for each in archive.infolist()
+            if each.filename.endswith(".npy")
+        }
+        wanted = {tensor.name for tensor in (*model.inputs, *model.outputs)}
+        if not all(tensor.name in members for tensor in model.inputs):
+            wanted = set(members)  # the one unnamed array, or those to list in the error
+        _refuse_misspelled(members, model, label)
+        return {n: _member(source, archive, each) for n, each in members.items() if n in wanted}
+
+
+def _refuse_misspelled(names: Collection[str], model: Model, label: str) -> None:
+    """An array that is all but named like an output is meant as its expected values."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[\W_]", "", name.casefold())
+
+    known = {tensor.name for tensor in (*model.inputs, *model.outputs)} | {"labels"}
+    absent = {plain(t.name): t.name for t in model.outputs if t.name not in names}
+    for name in (name for name in names if name not in known):
+        for close in difflib.get_close_matches(plain(name), absent, 1, 0.8):
+            raise TrtflowError(
+                f'data: {label} has an array "{name}", and the model an output "{absent[close]}".\n'
+                f'  If it holds that output\'s expected values, name it "{absent[close]}";'
+                " if not, give it a name that is less alike."
+            )
 
 
 def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:

@@ -1,25 +1,32 @@
 """The right answers: the original model on ONNX Runtime, or the outputs that the data holds."""
 
 import functools
+import itertools
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtflow.artifacts import Context, Model, spell_shapes
-from trtflow.graph.facts import CHOOSERS, facts_of, versions
-from trtflow.graph.session import CannotRun, Session
-from trtflow.measure.cases import Case
+from trtflow.flow.errors import CannotRun
+from trtflow.graph.facts import facts_of, versions
+from trtflow.graph.session import Session
+from trtflow.measure.cases import Case, Cases
 from trtflow.measure.data import Arrays
 
 if TYPE_CHECKING:
-    from trtflow.graph.ties import Alternatives
+    from trtflow.graph.ties import Alternatives, Answer
+
+_OTHER_CALLS = 16
 
 
 class Reference:
     def __init__(self, model: Model, context: Context) -> None:
         self._model, self._context = model, context
         self._facts = facts_of(model.path, context)
-        self.has_choices = bool(self._facts.operators.keys() & CHOOSERS)
+        self.has_decisions = self._facts.has_decisions
+        self._ties: Alternatives | None = None
 
     @functools.cached_property
     def _session(self) -> Session | str:
@@ -45,17 +52,25 @@ class Reference:
                 raise CannotRun(self._session)
             return self._session(inputs)
 
-        return self._context.cached((self._model.sha256, inputs, versions()), compute)
+        model = self._model
+        reads = [model.path, *(model.path.parent / name for name in model.weights)]
+        return self._context.cached((model.sha256, inputs, versions()), compute, reads=reads)
 
-    def __call__(self, case: Case) -> Arrays | None:
-        """None for a generated case of a model that ONNX Runtime can't load."""
+    def __call__(self, case: Case) -> tuple[Case, Arrays | None]:
+        """The case or its fallback, with its outputs.
+
+        There are none for an optional case that the model refuses, nor for a generated case of a
+        model that ONNX Runtime can't load.
+        """
         if all(tensor.name in case.expected for tensor in self._model.outputs):
-            return case.expected
+            return case, case.expected
         try:
-            return self.run(case.inputs) | case.expected
+            return case, self.run(case.inputs) | case.expected
         except CannotRun as error:
-            if self.refusal and case.generated:
-                return None
+            if case.fallback:
+                return self(replace(case.fallback, optional=True))
+            if case.optional or (self.refusal and case.generated):
+                return case, None
             sample = (
                 f"{case.rows[0] if case.rows else 'an empty batch'}, at {spell_shapes(case.shapes)}"
             )
@@ -64,16 +79,21 @@ class Reference:
             )
             raise CannotRun(f"{error}\n  That was on {sample}. {remedy}") from None
 
-    def alternatives(self, case: Case, got: Arrays, margin: float) -> Iterator[Arrays]:
-        """The model's own answer, then other right ones, where an ArgMax or a TopK is nearly tied."""
-        if self._ties:
-            yield from self._ties(case.inputs, got, margin)
-
-    @functools.cached_property
-    def _ties(self) -> "Alternatives | None":
+    def alternatives(
+        self, cases: Cases, case: Case, got: Arrays, margin: float
+    ) -> Iterator["Answer"]:
+        """The model's own answer, then other right ones, where a decision is nearly tied."""
         from trtflow.graph.ties import Alternatives
 
-        try:
-            return Alternatives(self._model.path, self._context.cache.new_folder())
-        except CannotRun:
-            return None
+        def others() -> Iterator[Arrays]:
+            corner = cases.profiles.corners(("opt",))[0]
+            varied = (cases.varied(corner, draw) for draw in itertools.count())
+            calls = itertools.chain(cases.real(once=True), varied)
+            return (each.inputs for each in itertools.islice(calls, _OTHER_CALLS))
+
+        with suppress(CannotRun):
+            if self._ties is None:
+                self._ties = Alternatives(
+                    self._model.path, self._context.cache.new_folder(), others
+                )
+            yield from self._ties(case.inputs, got, margin)

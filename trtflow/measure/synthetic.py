@@ -75,3 +75,45 @@ def _sequence_length(inputs: Sequence[Tensor], shapes: Mapping[str, Shape]) -> i
         if declared < 0
     ]
     return min(sizes, default=1)
+
+
+def borrow(
+    inputs: Sequence[Tensor],
+    domains: Mapping[str, Domain],
+    axes: Mapping[str, int],
+    real: Arrays,
+    generated: Arrays,
+) -> Arrays:
+    """`real` at the shapes of `generated`: rows are repeated, and other axes stretched.
+
+    Masks, lengths and indices may not survive stretching, so then they stay as generated.
+    """
+
+    def without_batch(arrays: Arrays, name: str) -> list[int]:
+        return [size for axis, size in enumerate(arrays[name].shape) if axis != axes.get(name)]
+
+    data = [tensor.name for tensor in inputs if not tensor.is_shape_tensor]
+    stretches = any(without_batch(real, name) != without_batch(generated, name) for name in data)
+    arrays = dict(generated)
+    for name in data:
+        array = real[name]
+        if stretches and domains[name].kind not in ("any", "positive", "unit"):
+            continue
+        for axis, size in enumerate(generated[name].shape):
+            if size != (had := array.shape[axis]):
+                steps = np.arange(size)
+                array = array.take(
+                    steps % had if axis == axes.get(name) else steps * had // size, axis
+                )
+        arrays[name] = array
+    return arrays
+
+
+def vary(arrays: Arrays, seed: Sequence[int]) -> Arrays:
+    """Each float is drawn from the array's own values, and made somewhat smaller."""
+    random, varied = np.random.default_rng(seed), dict(arrays)
+    for name, array in arrays.items():
+        if array.dtype.kind == "f" and array.size:
+            drawn = random.choice(array.ravel(), array.shape) * random.uniform(0.5, 1, array.shape)
+            varied[name] = np.asarray(drawn, array.dtype)
+    return varied

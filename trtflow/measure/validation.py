@@ -1,22 +1,28 @@
 """Running every case through an engine and its reference, and adding up the verdict."""
 
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trtflow.artifacts import CaseRecord, Context, OutputError, spell_shapes
-from trtflow.flow.errors import TrtflowError
+from trtflow.artifacts import CaseRecord, Context, OutputError, Shape, spell_shapes
+from trtflow.graph.facts import facts_of
+from trtflow.measure.budget import Budget
 from trtflow.measure.cases import Case, Cases, output_axis
+from trtflow.measure.coverage import Coverage
 from trtflow.measure.data import Arrays
-from trtflow.measure.errors import Tally, closest
+from trtflow.measure.errors import Tally
 from trtflow.measure.reference import Reference
+from trtflow.measure.scoring import Scoring
 
-Metric = Callable[[Arrays, Arrays], float]
 Runner = Callable[[Case], Iterable[Arrays]]
 """Gives a case's outputs once for each way in which the engine can compute them."""
+_Kind = tuple[int, tuple[tuple[str, Shape], ...], bool]
+"""Of calls: their profile, their shapes, and whether they are generated."""
+_AHEAD = 2  # references that are computed while the engine compiles and runs
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Findings:
     outputs: tuple[OutputError, ...]
     cases: tuple[CaseRecord, ...]
     unchecked: tuple[str, ...]
+    unexercised: dict[str, str]
     used_expected: bool
     metric: float | None
 
@@ -32,110 +39,192 @@ class Findings:
         return max((output.error for output in self.outputs), default=0.0)
 
 
-def compare(
-    cases: Cases,
-    reference: Reference,
-    run: Runner,
-    tolerance: float,
-    metric: Metric | None,
-    context: Context,
-) -> Findings:
-    tallies = {tensor.name: Tally(tensor.name) for tensor in cases.model.outputs}
-    calls: Counter[tuple[int, tuple[tuple[str, tuple[int, ...]], ...], bool]] = Counter()
-    unchecked, used_expected = [], False
-    scores: dict[bool, list[tuple[float, int]]] = {False: [], True: []}
-    has_numbers: dict[bool, bool] = {}  # for real and for generated cases
-    for case, pending in _with_references(cases, reference):
-        context.progress(f"call {calls.total() + 1}")
-        for got in run(case):
-            right = pending.result()
+class Comparison:
+    def __init__(
+        self, cases: Cases, reference: Reference, run: Runner, budget: Budget, context: Context
+    ) -> None:
+        self._cases, self._reference, self._run = cases, reference, run
+        self._budget, self._context = budget, context
+        self._labelled = facts_of(cases.model.path, context).labelled_outputs
+        self._tallies = self._new_tallies()
+        self._coverage = Coverage(cases, self._tallies, budget.waived, context)
+        function = budget.function
+        self._scoring = Scoring(budget, function, bool(cases.data)) if function else None
+        self._calls: Counter[_Kind] = Counter()
+        self._samples: defaultdict[tuple[str, _Kind], list[int]] = defaultdict(list)
+        self._fingerprints: set[int] = set()
+        self._unchecked: list[str] = []
+        self._used_expected = False
+
+    def _new_tallies(self) -> dict[str, Tally]:
+        names = [tensor.name for tensor in self._cases.model.outputs]
+        return {name: Tally(name, has_labels=name in self._labelled) for name in names}
+
+    def findings(self, largest_float: float) -> Findings:
+        """`largest_float` limits the inputs that are generated to reach what the others did not."""
+        planned = itertools.chain(self._cases, self._cases.between())
+        self._add_all(planned, _AHEAD)
+        self._add_all(self._coverage.further_cases(largest_float), 0)
+        vouched: set[str] = set()
+        if self._scoring and self._budget.metric_decides and self._cases.data:
+            vouched = self._scoring.vouched_for()
+        outputs = tuple(self._result(name, name in vouched) for name in self._tallies)
+        # A wrong engine is reported as such, before any fault of the samples or of the metric.
+        is_wrong = any(map(self._budget.breach, outputs))
+        unexercised = {} if is_wrong or not self._calls else self._coverage.unexercised()
+        return Findings(
+            outputs,
+            tuple(
+                CaseRecord(kind[0], self._corner_name(kind), dict(kind[1]), kind[2], count)
+                for kind, count in self._calls.items()
+            ),
+            tuple(dict.fromkeys(self._unchecked)),
+            unexercised,
+            self._used_expected,
+            self._scoring.mean() if self._scoring else None,
+        )
+
+    def _corner_name(self, kind: _Kind) -> str | None:
+        corners = (each for each in self._cases.profiles.corners() if each.profile == kind[0])
+        return next((each.name for each in corners if each.shapes == dict(kind[1])), None)
+
+    def _add_all(self, cases: Iterable[Case], ahead: int) -> None:
+        pool = ThreadPoolExecutor(1)
+        try:
+            waiting: deque[tuple[Case, Future[tuple[Case, Arrays | None]]]] = deque()
+            for case in cases:
+                waiting.append((case, pool.submit(self._reference, case)))
+                if len(waiting) > ahead:
+                    self._add(*waiting.popleft())
+            for each in waiting:
+                self._add(*each)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _add(self, case: Case, pending: "Future[tuple[Case, Arrays | None]]") -> None:
+        self._context.progress(f"call {self._calls.total() + 1}")
+        if case.optional:  # the engine never sees inputs that the model refuses
+            case, right = pending.result()
             if right is None:
-                unchecked.append(spell_shapes(case.shapes))
+                return
+        kind = (case.profile, tuple(case.shapes.items()), case.generated)
+        distinct = self._distinct_rows(case)
+        for got in self._run(case):
+            _, right = pending.result()
+            if right is None:
+                self._unchecked.append(spell_shapes(case.shapes))
+                return
+            if self._scoring:
+                self._scoring.add(case, got, right)
+            before = {name: len(tally.labels) for name, tally in self._tallies.items()}
+            settled = self._settled(case, got, right)
+            add_outputs(self._tallies.values(), self._cases, case, got, settled, distinct)
+            for name, tally in self._tallies.items():
+                self._samples[name, kind] += range(before[name], len(tally.labels))
+            distinct = [False] * len(distinct)
+        model_runs = not (case.expected and self._reference.refusal)
+        self._coverage.note(case, pending.result()[1] or {}, model_runs=model_runs)
+        self._used_expected |= bool(case.expected)
+        self._calls[kind] += 1
+
+    def _distinct_rows(self, case: Case) -> list[bool]:
+        """Which samples have not been seen before, at any size."""
+        count, axes = len(case.rows) or 1, self._cases.axes
+        if case.borrowed:
+            return [False] * count
+        split = {name for name in axes if case.inputs[name].shape[axes[name]] == count}
+        shared = hash(tuple(a.tobytes() for name, a in case.inputs.items() if name not in split))
+        distinct = []
+        for row in range(count):
+            own = (
+                case.inputs[name].take(row, axes[name]).tobytes() for name in axes if name in split
+            )
+            fingerprint = hash((shared, *own))
+            distinct.append(fingerprint not in self._fingerprints)
+            self._fingerprints.add(fingerprint)
+        return distinct
+
+    def _settled(self, case: Case, got: Arrays, right: Arrays) -> Arrays:
+        """The reference, with near ties settled the engine's way where that is needed to pass."""
+
+        def passes() -> bool:
+            tallies = self._new_tallies().values()
+            add_outputs(tallies, self._cases, case, got, right)
+            return not any(self._budget.breach(t.result(by_variation=False)) for t in tallies)
+
+        if not self._reference.has_decisions or passes():
+            return right
+        answers = self._reference.alternatives(self._cases, case, got, self._budget.tie_margin)
+        own = next(answers, None)
+        for other in answers if own else ():
+            assert own is not None
+            right = {
+                name: _nearest(
+                    got[name],
+                    value,
+                    own.outputs[name],
+                    other.outputs[name],
+                    other.is_bound and (value.dtype.kind in "iu" or name in self._labelled),
+                )
+                for name, value in right.items()
+            }
+            if passes():
                 break
-            has_numbers[case.generated] = has_numbers.get(case.generated) or not _is_all_nan(right)
-            right = _nearest(cases, case, got, right, reference, tolerance)
-            add_outputs(tallies.values(), cases, case, got, right)
-            if metric and all(got[name].shape == value.shape for name, value in right.items()):
-                scores[case.generated].append((float(metric(got, right)), len(case.rows)))
-        else:
-            used_expected |= bool(case.expected)
-            calls[case.profile, tuple(case.shapes.items()), case.generated] += 1
-    if not has_numbers.get(False, has_numbers.get(True, True)):
-        raise TrtflowError(
-            "the model itself gives only NaN on these samples, so they check nothing. Give others:  data=FILE"
-        )
-    corners = {(c.profile, frozenset(c.shapes.items())): c.name for c in cases.profiles.corners()}
-    records = tuple(
-        CaseRecord(
-            profile, corners.get((profile, frozenset(shapes))), dict(shapes), generated, count
-        )
-        for (profile, shapes, generated), count in calls.items()
-    )
-    values = scores[False] or scores[True]  # a task's metric means little on noise
-    mean = (
-        float(np.average([v for v, _ in values], weights=[n or 1 for _, n in values]))
-        if values
-        else None
-    )
-    outputs = tuple(tally.result() for tally in tallies.values())
-    return Findings(outputs, records, tuple(dict.fromkeys(unchecked)), used_expected, mean)
+        return right
 
+    def _result(self, name: str, by_metric: bool) -> OutputError:
+        tally, by_variation = self._tallies[name], not self._coverage.is_faint(name)
+        result = tally.result(by_metric=by_metric, by_variation=by_variation)
+        if by_metric and not result.problem:
+            for problem, sample in self._hidden_from_metric(name):
+                return replace(result, problem=problem, worst_sample=tally.labels[sample])
+        return result
 
-def _is_all_nan(outputs: Arrays) -> bool:
-    return all(array.size and (array != array).all() for array in outputs.values())
+    def _hidden_from_metric(self, name: str) -> Iterator[tuple[str, int]]:
+        """A mean over the real samples can't see a fault at one corner, or on generated inputs.
 
-
-def _with_references(
-    cases: Cases, reference: Reference
-) -> Iterator[tuple[Case, "Future[Arrays | None]"]]:
-    """References are computed a few cases ahead, while the engine compiles and runs."""
-    pool = ThreadPoolExecutor(1)
-    try:
-        ahead: deque[tuple[Case, Future[Arrays | None]]] = deque()
-        for case in cases:
-            ahead.append((case, pool.submit(reference, case)))
-            if len(ahead) > 2:
-                yield ahead.popleft()
-        yield from ahead
-    finally:
-        pool.shutdown(cancel_futures=True)
+        There, the usual error may be three times what the metric accepts in most real samples.
+        """
+        tally = self._tallies[name]
+        errors = tally.sample_errors()
+        groups = {kind: rows for (of, kind), rows in self._samples.items() if of == name and rows}
+        real = [row for kind, rows in groups.items() if not kind[2] for row in rows]
+        accepted = 3 * float(np.percentile(errors[real], 90)) if real else 0.0
+        limit = min(max(accepted, self._budget.tolerance), 0.9)
+        for kind, rows in groups.items():
+            # One label of a few can differ by chance.
+            is_few = tally.is_discrete and tally.values_a_sample * len(rows) < 4
+            usual = float(np.median(errors[rows]))
+            if usual > limit and (kind[2] or self._corner_name(kind)) and not is_few:
+                shapes = spell_shapes(dict(kind[1]))
+                yield f"a usual error of {usual:.3g} at {shapes}, over {limit:.3g}", rows[0]
 
 
 def add_outputs(
-    tallies: Iterable[Tally], cases: Cases, case: Case, got: Arrays, right: Arrays
+    tallies: Iterable[Tally],
+    cases: Cases,
+    case: Case,
+    got: Arrays,
+    right: Arrays,
+    distinct: list[bool] | None = None,
 ) -> None:
     for tally, tensor in zip(tallies, cases.model.outputs, strict=True):
         axis = output_axis(cases.inputs, tensor, right[tensor.name].shape, len(case.rows))
-        labels: Sequence[str] = case.rows or ("an empty batch",)
-        tally.add(got[tensor.name], right[tensor.name], axis, labels)
+        labels = case.rows or ("an empty batch",)
+        tally.add(got[tensor.name], right[tensor.name], axis, labels, distinct)
 
 
 def _nearest(
-    cases: Cases, case: Case, got: Arrays, right: Arrays, reference: Reference, tolerance: float
-) -> Arrays:
-    """The reference, with near ties settled the engine's way where that is needed to pass."""
-
-    def passes() -> bool:
-        tallies = [Tally(tensor.name) for tensor in cases.model.outputs]
-        add_outputs(tallies, cases, case, got, right)
-        return all(tally.result().error <= tolerance for tally in tallies)
-
-    if not reference.has_choices or passes():
-        return right
-    answers = reference.alternatives(case, got, 2 * tolerance)
-    own = next(answers, {})
-    for other in answers:
-        # Only what a tie changes is open to another answer: the data's own outputs still count.
-        right = {
-            name: closest(got[name], value, _changed(own[name], other[name], value))
-            for name, value in right.items()
-        }
-        if passes():
-            break
-    return right
-
-
-def _changed(own: np.ndarray, other: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return (
-        np.where(own == other, right, other) if own.shape == other.shape == right.shape else other
-    )
+    got: np.ndarray, right: np.ndarray, own: np.ndarray, other: np.ndarray, is_bound: bool
+) -> np.ndarray:
+    """Value by value, whichever of two right answers is nearer to `got`."""
+    if not got.shape == right.shape == other.shape:
+        return other if other.shape == got.shape else right
+    if own.shape == other.shape:
+        changed = own != other  # elsewhere, the data's own expected outputs still count
+        if is_bound:
+            other = got.clip(np.minimum(own, other), np.maximum(own, other)).astype(other.dtype)
+        other = np.where(changed, other, right)
+    wide = np.asarray(got, np.float64)
+    with np.errstate(invalid="ignore"):
+        return np.where(np.abs(wide - other) < np.abs(wide - right), other, right)
