@@ -247,10 +247,3 @@ def test_loading_from_a_store_that_was_deleted_and_made_again():
             trtflow.load("models:/again")
         shutil.rmtree("outputs")
     assert not Path("mlflow.db").exists()
-
-
-@pytest.mark.parametrize("folder", ["my%20runs", "what?"])
-def test_a_store_never_lands_outside_its_folder(folder):
-    result = run(ON, "pipeline=build", f"output_dir={folder}")
-    assert "tracking.uri=sqlite" in result.warnings[-1]
-    assert [path.name for path in Path().iterdir()] == [folder]

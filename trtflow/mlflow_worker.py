@@ -13,7 +13,7 @@ import threading
 from collections.abc import Collection
 from typing import Any
 
-from trtflow import sources
+from trtflow import sqlite_store
 from trtflow.flow.errors import TrtflowError
 from trtflow.flow.worker import Crashed, Worker, forget_after_fork
 
@@ -48,7 +48,7 @@ class MLflowWorker:
 
     def open(self, store: str) -> None:
         """Before using a store. If its file was deleted, MLflow would go on with the lost one."""
-        file = sources.sqlite_file(store)
+        file = sqlite_store.file_of(store)
         with self._lock:
             if store in self._stores and file and not file.exists():
                 self.close()

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from trtflow import sqlite_store
 from trtflow.flow import secrets
 from trtflow.flow.errors import TrtflowError, describe
 
-STORE_FILE = "mlflow.db"
 _HUB = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?/(.+)")
 
 
@@ -28,34 +28,27 @@ def store_uri(asked: str | None, output_dir: Path = Path("outputs")) -> str:
         raise TrtflowError(
             f"the tracking URI {uri} lacks its scheme. Write http://{uri} or https://{uri}"
         )
-    uri = uri or f"sqlite:///{output_dir / STORE_FILE}"
-    uri = f"sqlite:///{uri}" if uri.endswith(".db") and "://" not in uri else uri
-    if uri.startswith("sqlite:///"):
-        return (
-            f"sqlite:///{Path(uri.removeprefix('sqlite:///')).expanduser().absolute().as_posix()}"
-        )
-    return str(secrets.hide(uri))
-
-
-def sqlite_file(store: str) -> Path | None:
-    return Path(store.removeprefix("sqlite:///")) if store.startswith("sqlite:///") else None
+    if not uri or (uri.endswith(".db") and "://" not in uri):
+        return sqlite_store.uri_of(Path(uri) if uri else output_dir / sqlite_store.FILE)
+    return sqlite_store.absolute(uri) if sqlite_store.file_of(uri) else str(secrets.hide(uri))
 
 
 def client(store: str, *, existing: bool = False) -> Any:
-    file = sqlite_file(store)
-    if file and re.search(r"\?.*/|%[0-9a-fA-F]{2}", file.as_posix()):
-        raise TrtflowError(
-            f'SQLAlchemy reads "?" and "%" in {file} as parts of a URL, and would write elsewhere.'
-            " Give another place:  tracking.uri=sqlite:///PATH"
-        )
-    if existing and file and not file.exists():
-        raise TrtflowError(
-            f"there is no MLflow store at {file}\n"
-            "  Say where it is:  tracking.uri=URI, tracking_uri= to trtflow.load, or MLFLOW_TRACKING_URI"
-        )
+    """Without `existing`, hold the store's lock: an SQLite file is made if there is none."""
     from mlflow import MlflowClient
 
-    return MlflowClient(secrets.reveal_uri(store), secrets.reveal_uri(store))
+    uri = secrets.reveal_uri(store)
+    if file := sqlite_store.file_of(store):
+        if not sqlite_store.is_made(file):
+            if existing:
+                raise TrtflowError(
+                    f"there is no MLflow store at {file}\n"
+                    "  Say where it is:  tracking.uri=URI, tracking_uri= to trtflow.load, or MLFLOW_TRACKING_URI"
+                )
+            sqlite_store.create(file, lambda new: MlflowClient(new, new))
+        file = sqlite_store.follow_move(file, read_only=existing)
+        uri = sqlite_store.for_sqlalchemy(file, store)
+    return MlflowClient(uri, uri)
 
 
 @contextmanager
@@ -144,12 +137,13 @@ def experiment_in_force(asked: str | None) -> tuple[str, bool]:
 def recorded_runs(
     parent: str | None, experiment: str | None, latest: int, store: str
 ) -> dict[str, str]:
-    """Names by id: a run's children or else itself; without a run, an experiment's latest."""
+    """Names by id: a run and its children; without a run, an experiment's latest."""
     with _fetching(parent or "the latest runs", store) as client:
         if parent:
             run = client.get_run(parent)
             query = f"tags.mlflow.parentRunId = '{run.info.run_id}'"
-            runs = client.search_runs([run.info.experiment_id], query, max_results=5000) or [run]
+            runs = client.search_runs([run.info.experiment_id], query, max_results=5000)
+            runs = [run, *runs]
         else:
             key, is_id = experiment_in_force(experiment)
             found = client.get_experiment(key) if is_id else client.get_experiment_by_name(key)

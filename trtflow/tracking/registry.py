@@ -15,9 +15,8 @@ def register(uri: str, run_id: str, name_and_alias: str, roll_back: bool) -> str
     from mlflow.exceptions import MlflowException
 
     client = store.client(uri)
-    manifests = [
-        each.path for each in client.list_artifacts(run_id, "model") if each.path.endswith(".json")
-    ]
+    logged = store.artifacts(client, run_id).list_artifacts("model")
+    manifests = [each.path for each in logged if each.path.endswith(".json")]
     if not manifests:
         raise TrtflowError(f"run {run_id} holds no engine.")
     with tempfile.TemporaryDirectory() as folder:

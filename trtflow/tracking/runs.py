@@ -128,7 +128,7 @@ def log_records(client: Any, run_id: str, folder: Path, result: Result | None = 
             files.link(file, staged / "hydra" / file.name)
         if result:
             result.write(staged)
-        client.log_artifacts(run_id, name)
+        store.artifacts(client, run_id).log_artifacts(name)
 
 
 def _log_files(
@@ -138,7 +138,7 @@ def _log_files(
     with tempfile.TemporaryDirectory(prefix=".upload", dir=scratch) as folder:
         for name, file in named.items():
             files.link(file, Path(folder) / name)
-        client.log_artifacts(run_id, folder, under)
+        store.artifacts(client, run_id).log_artifacts(folder, under)
 
 
 def log_engine(to: Destination, run_id: str, result: Result) -> str | None:
@@ -159,7 +159,7 @@ def log_engine(to: Destination, run_id: str, result: Result) -> str | None:
     # MLmodel goes last: a model that has one is whole.
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), path.name, manifest, run_id)
-        client.log_artifacts(run_id, folder, "model")
+        store.artifacts(client, run_id).log_artifacts(folder, "model")
     return f"runs:/{run_id}/model"
 
 
@@ -199,7 +199,10 @@ def _log_data(client: Any, run_id: str, result: Result) -> str | None:
     path = Path(result.data.uri) if result.data else None
     if path is None or not path.exists():
         return None
-    client.log_artifact(run_id, str(path), "data")
+    if path.is_dir():
+        store.artifacts(client, run_id).log_artifacts(str(path), f"data/{path.name}")
+    else:
+        store.artifacts(client, run_id).log_artifact(str(path), "data")
     return f"runs:/{run_id}/data/{path.name}"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from trtflow import sources
+from trtflow import sources, sqlite_store
 from trtflow.flow.digest import digest
 from trtflow.flow.errors import TrtflowError
 from trtflow.tracking.destination import Destination
@@ -16,7 +16,7 @@ from trtflow.tracking.destination import Destination
 
 def lock(store: str, purpose: str = "store") -> FileLock:
     """One holder at a time on this machine, or for an SQLite file, on any that shares it."""
-    path = sources.sqlite_file(store) or Path(tempfile.gettempdir()) / digest(
+    path = sqlite_store.file_of(store) or Path(tempfile.gettempdir()) / digest(
         (store, getpass.getuser())
     )
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -29,6 +29,14 @@ def client(store: str) -> Any:
         return sources.client(store)
 
 
+def artifacts(client: Any, run_id: str) -> Any:
+    """The client's own methods remember a run's place by its id, also after the store has moved."""
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    uri = client.get_run(run_id).info.artifact_uri
+    return get_artifact_repository(uri, tracking_uri=client.tracking_uri)
+
+
 def experiment_id(to: Destination, name: str | None = None) -> str:
     from mlflow.exceptions import MlflowException
 
@@ -38,7 +46,8 @@ def experiment_id(to: Destination, name: str | None = None) -> str:
     store = client(to.store)
     if (found := store.get_experiment_by_name(name)) is None:
         try:
-            return str(store.create_experiment(name, _artifact_location(to)))
+            tags = {sqlite_store.BESIDE: "true"} if sqlite_store.file_of(to.store) else {}
+            return str(store.create_experiment(name, _artifact_location(to), tags))
         except MlflowException:  # another process may have been first
             if (found := store.get_experiment_by_name(name)) is None:
                 raise
@@ -53,6 +62,6 @@ def _artifact_location(to: Destination) -> str | None:
     """A server chooses for itself; a bare database would use the working folder."""
     if to.store.startswith(("http", "databricks")):
         return None
-    file = sources.sqlite_file(to.store)
+    file = sqlite_store.file_of(to.store)
     home = file.parent if file else to.output_dir
-    return (home / "mlartifacts").as_uri()
+    return (home / sqlite_store.ARTIFACTS).as_uri()
