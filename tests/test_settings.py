@@ -240,3 +240,16 @@ print(time.time())
 @pytest.mark.parametrize("size", ["1<<30", "2**30", "4GiB*2", "1e30", "99999999999999TiB"])
 def test_a_size_is_read_whole_or_refused(size):
     assert refused(f"build.workspace={size}").startswith("stages.build.workspace=")
+
+
+def test_digits_in_yaml_are_decimal_or_text():
+    Path("c.yaml").write_text(
+        "dims: {batch: [001, 016, 032]}\nseed: 010\ntracking: {experiment: 12:30}"
+    )
+    result = run("config=c.yaml", "pipeline=build", graphs.dense())
+    assert [result.profiles[0].at(corner)["x"][0] for corner in ("min", "opt", "max")] == [
+        1,
+        16,
+        32,
+    ]
+    assert (result.config["seed"], result.config["tracking"]["experiment"]) == (10, "12:30")

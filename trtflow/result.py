@@ -84,6 +84,8 @@ class Result:
     conversion: Conversion | None = None
     partition: tuple[Part, ...] | None = None
     encrypted: bool = False
+    files: dict[str, str | None] = field(default_factory=dict)
+    """The hash of each other file that a setting names; None for one that the run wrote to."""
     description: Description | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
@@ -97,6 +99,10 @@ class Result:
     @property
     def command(self) -> str:
         return shlex.join(["python", "-m", "trtflow", *self.overrides])
+
+    @property
+    def is_trial(self) -> bool:
+        return self.config.get("data_part") == "search"
 
     def write(self, folder: Path | None = None) -> None:
         record = {"format": FORMAT} | to_json(self)

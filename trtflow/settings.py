@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from trtflow.flow.cache import LOOSE
+from trtflow.flow.digest import A_PLACE
 from trtflow.flow.typed import AnyCase
 
 Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
@@ -68,7 +69,9 @@ class Encryption:
 @dataclass(frozen=True)
 class CacheSettings:
     enabled: Annotated[bool, "Reuse conversions, builds and passed validations."] = True
-    dir: Annotated[Path | None, "Where the cache is; by default cache/ under output_dir."] = None
+    dir: Annotated[Path | None, "Where the cache is; by default cache/ under output_dir."] = field(
+        default=None, metadata=A_PLACE
+    )
     max_gb: Annotated[float, Field(ge=0), "Size above which the least used entries go."] = 20
 
 
@@ -152,7 +155,9 @@ class Settings:
     shared_disk: Annotated[bool, "Every node of the cluster mounts this machine's output_dir."] = (
         False
     )
-    output_dir: Annotated[Path, "Where runs, the cache and the MLflow store go."] = Path("outputs")
+    output_dir: Annotated[Path, "Where runs, the cache and the MLflow store go."] = field(
+        default=Path("outputs"), metadata=A_PLACE
+    )
     seed: Annotated[int, Field(ge=0), "Seed of the random samples."] = 0
 
     def local(self) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def _override(word: str, multirun: bool) -> str:
     if quoted and _parses(f"{key}={text}"):
         parsed = parse(f"{key}={text}")
         if parsed.is_sweep_override():
-            return f"{key}={secrets.hide(text)}"
+            return f"{key}={_hidden_inside(parsed, text, name)}"
         return f"{key}={quote(secrets.hide(parsed.value(), name), interpolates=True)}"
     if not text and _TEXT_KEYS.fullmatch(name):  # as an unset shell variable gives
         raise TrtflowError(f"{name}= has no value. Give it one, or leave it out.")
@@ -76,6 +76,8 @@ def _override(word: str, multirun: bool) -> str:
     if _SHAPE_KEYS.fullmatch(name):
         lists = re.split(r"(?<=[\dr])\],\[", text[1:-1]) if text[:1] + text[-1:] == "[]" else [text]
         return f"{key}={','.join(map(quote, lists))}"
+    if text.startswith(("{", "[")) and not _TEXT_KEYS.fullmatch(name) and _parses(f"{key}={text}"):
+        return f"{key}={_hidden_inside(parse(f'{key}={text}'), text, name)}"
     hidden = secrets.hide(text, name)
     if _TEXT_KEYS.fullmatch(name) or hidden != text or not _parses(f"{key}={text}"):
         if text.count("[") != text.count("]") and text.startswith("["):
@@ -83,6 +85,35 @@ def _override(word: str, multirun: bool) -> str:
         several = multirun and name != "run" and not _exists(text)
         return f"{key}={','.join(map(quote, hidden.split(',') if several else [hidden]))}"
     return f"{key}={text}"
+
+
+def _hidden_inside(parsed: Any, text: str, name: str) -> str:
+    """The text of a list, a mapping or a sweep, without the secrets among its values."""
+    values = [*parsed.sweep_iterator(_plain)] if parsed.is_sweep_override() else [parsed.value()]
+    hidden = secrets.hide(values, name)
+    return text if hidden == values else ",".join(map(_spell, hidden))
+
+
+def _plain(element: Any) -> Any:
+    """One value of a sweep, without the wrappers that Hydra keeps its quoted strings in."""
+    from hydra.core.override_parser.types import QuotedString
+
+    if isinstance(element, dict):
+        return {name: _plain(item) for name, item in element.items()}
+    if isinstance(element, list):
+        return [_plain(item) for item in element]
+    return element.text if isinstance(element, QuotedString) else element
+
+
+def _spell(value: Any) -> str:
+    """In Hydra's grammar."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{_spell(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_spell, value)) + "]"
+    if isinstance(value, str):
+        return quote(value, interpolates=True)
+    return "null" if value is None else str(value)
 
 
 def _exists(text: str) -> bool:

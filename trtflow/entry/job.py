@@ -29,16 +29,16 @@ from trtflow.entry.environment import environment
 from trtflow.entry.pipelines import Tree, to_yaml
 from trtflow.entry.preflight import preflight
 from trtflow.entry.preload import preload
-from trtflow.entry.workspace import workspace
+from trtflow.entry.workspace import named_by, workspace
 from trtflow.flow import files, secrets
 from trtflow.flow.errors import Accident, TrtflowError, describe
 from trtflow.flow.hooks import Hook
 from trtflow.flow.quiet import Quiet
-from trtflow.flow.runner import Invocation, Outcome, run_stages
+from trtflow.flow.runner import Invocation, Outcome, paths_in, run_stages
 from trtflow.flow.stage import Stage
 from trtflow.flow.typed import check
 from trtflow.flow.wiring import wire
-from trtflow.manifest import set_aside, to_json, write_manifest
+from trtflow.manifest import settle, to_json
 from trtflow.result import EngineFile, Failure, NetworkRecord, Result
 from trtflow.settings import Settings
 
@@ -59,11 +59,24 @@ class Job:
         preflight(settings, stages)
         configs = dict(tree["stages"])
         for stage in stages:  # with the defaults filled in, and the user's secrets still hidden
-            typed = secrets.hide(to_jsonable_python(stage.settings, fallback=repr))
+            typed = secrets.hide(
+                to_jsonable_python(stage.settings, fallback=repr), f"stages.{stage.name}"
+            )
             numbers = {key: value for key, value in typed.items() if isinstance(value, int | float)}
             configs[stage.name] = {"_target_": None} | typed | configs[stage.name] | numbers
         config = to_json(settings) | {"stages": configs}
         return cls(config, tuple(map(as_typed, overrides)), settings, tuple(stages))
+
+    def file_hashes(self) -> dict[str, str | None]:
+        """Of the files that its stages' settings name, but for those that hold a secret."""
+        named = [
+            value
+            for stage in self.stages
+            for key, value in stage.settings.items()
+            if not secrets.speaks_of_secret(key)
+        ]
+        paths = paths_in([self.settings.tensorrt.plugins, named])
+        return {str(path): files.sha256(path) if path.is_file() else None for path in paths}
 
 
 def settings_from(tree: Tree) -> Settings:
@@ -93,6 +106,8 @@ def execute(job: Job, folder: Path, hooks: Sequence[Hook], quiet: Quiet | None =
         for hook in hooks:
             hook.run_started(folder, job.config)
         context = Context(folder, cache, hooks, quiet, lambda: preload(settings, job.stages))
+        context.named_by = named_by
+        hashes = job.file_hashes()
         with quiet.working() if quiet else nullcontext():
             outcome = run_stages(
                 job.stages, context, [settings, Invocation(job.config, job.overrides)]
@@ -104,9 +119,15 @@ def execute(job: Job, folder: Path, hooks: Sequence[Hook], quiet: Quiet | None =
             overrides=job.overrides,
             config=job.config,
             encrypted=encrypts,
+            files={
+                path: now if now == hashes[path] else None
+                for path, now in job.file_hashes().items()
+            },
             environment=environment(settings.device),
         )
         result.write()
+        for finish in context.on_finish:
+            finish()
     for hook in hooks:
         hook.run_finished(folder)
     return Result.read(folder)
@@ -120,7 +141,7 @@ def _result(outcome: Outcome, context: Context) -> Result:
     engine = engine and engine.judged(validation)
     status: Status = "failed" if failure else engine.manifest.status if engine else "unverified"
     if engine and engine.path.is_relative_to(context.folder):
-        engine = _settle(engine, status)
+        engine = settle(engine, status)
     model, profiles = outcome.get(Model), outcome.get(Profiles)
     result = Result(
         folder=context.folder,
@@ -180,13 +201,3 @@ def explain(error: BaseException) -> str:
     }
     remedy = remedies.get(error.errno or 0) if isinstance(error, OSError) else None
     return secrets.scrub(describe(error) + (f"\n  {remedy}" if remedy else ""))
-
-
-def _settle(engine: Engine, status: Status) -> Engine:
-    """Write the verdict into the manifest. A failed engine takes a name that no one will ship."""
-    manifest, path = replace(engine.manifest, status=status), engine.path
-    if status == "failed":
-        path = set_aside(path)
-    settled = Engine(path, manifest)
-    write_manifest(settled)
-    return settled

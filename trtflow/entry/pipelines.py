@@ -1,7 +1,7 @@
 """Finding and reading the YAML of pipelines and of `config=`."""
 
 import functools
-import io
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -33,17 +33,32 @@ def read_yaml(path: Path) -> Tree:
 
 @functools.lru_cache(maxsize=64)
 def _parse(content: bytes) -> Tree:
+    import yaml
     from omegaconf import OmegaConf
 
-    is_json = (
-        content.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
-    )  # may have tabs, which YAML refuses
-    tree = OmegaConf.to_container(
-        OmegaConf.load(io.BytesIO(content.replace(b"\t", b" ") if is_json else content))
-    )
+    is_json = content.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+    # JSON may have tabs, which YAML refuses.
+    tree = yaml.load(content.replace(b"\t", b" ") if is_json else content, _loader())
     if not (tree and isinstance(tree, dict)):
         raise ValueError("it is empty, or not a mapping of settings, such as `precision: fp16`")
-    return _nested(tree)
+    checked: Any = OmegaConf.to_container(OmegaConf.create(tree))
+    return _nested(checked)
+
+
+def _loader() -> Any:
+    """OmegaConf's, but YAML 1.1's octal 016, hexadecimal 0x3 and base-60 1:16 stay text, as they
+    do on the command line. A setting that takes a number reads such digits as decimal."""
+    from omegaconf._utils import get_yaml_loader
+
+    loader = get_yaml_loader()
+    construct = loader.construct_yaml_int
+
+    def number(self: Any, node: Any) -> Any:
+        is_decimal = re.fullmatch(r"[-+]?(0|[1-9][\d_]*)", node.value)
+        return construct(self, node) if is_decimal else node.value
+
+    loader.add_constructor("tag:yaml.org,2002:int", number)
+    return loader
 
 
 def _nested(tree: Mapping[Any, Any], *, dotted: bool = True) -> Tree:

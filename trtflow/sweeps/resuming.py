@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,6 +14,7 @@ from trtflow.entry.arguments import literal, parse, prepare
 from trtflow.entry.compose import compose
 from trtflow.entry.job import Job, settings_from
 from trtflow.entry.workspace import workspace
+from trtflow.flow import files
 from trtflow.flow.errors import TrtflowError
 from trtflow.result import Results
 from trtflow.sweeps.variants import SweepRecord
@@ -36,7 +38,7 @@ def exclusively(folder: Path) -> contextlib.AbstractContextManager[object]:
 
 
 def check_unchanged(folder: Path, record: SweepRecord) -> None:
-    """Variants of two different models, or sets of samples, must not end in one ranking."""
+    """Variants made from different models, samples or other files must not end in one ranking."""
     from trtflow.measure.data import data_of
 
     results = [result for result in lookup.results_in(folder).values() if result.model]
@@ -54,9 +56,30 @@ def check_unchanged(folder: Path, record: SweepRecord) -> None:
             )
         for then, found in zip((result.model, result.data), now, strict=True):
             if then and found and then.sha256 != found.sha256:
-                raise TrtflowError(
-                    f"{then.uri} has changed since this sweep began. Start a new one."
-                )
+                raise _changed(then.uri)
+    written = {path for result in results for path, sha in result.files.items() if sha is None}
+    for path, sha256 in {item for result in results for item in result.files.items()}:
+        file = record.directory / path
+        if path not in written and not (file.is_file() and files.sha256(file) == sha256):
+            raise _changed(path)
+
+
+def _changed(name: str) -> TrtflowError:
+    return TrtflowError(f"{name} has changed since this sweep began. Start a new one.")
+
+
+def read_resumed(folder: Path) -> SweepRecord:
+    """Its record. In a project that was moved or copied, the sweep goes on in the new place."""
+    record = SweepRecord.read(folder)
+    output_dirs = {each.config["output_dir"] for each in record.variants if each.config}
+    is_under_here = any(
+        not Path(each).is_absolute() and Path(each).resolve() == folder.resolve().parents[1]
+        for each in output_dirs
+    )
+    is_still_there = folder.resolve().is_relative_to(record.directory.resolve())
+    if (is_under_here and not is_still_there) or not record.directory.exists():
+        return replace(record, directory=Path.cwd())
+    return record
 
 
 def resume_search(folder: Path, record: SweepRecord, quiet: bool) -> Results:

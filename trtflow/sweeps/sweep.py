@@ -27,7 +27,7 @@ def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
     """Run every combination of the overrides' values. A failed variant is a result like the rest."""
     words = prepare(overrides, multirun=True).overrides
     if resumed := resuming.resume_folder(words):
-        folder, record = resumed, SweepRecord.read(resumed)
+        folder, record = resumed, resuming.read_resumed(resumed)
         resuming.check_unchanged(folder, record)
         if record.is_search:
             return resuming.resume_search(folder, record, quiet)
@@ -39,7 +39,7 @@ def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
         record.write(folder)
     with (
         resuming.exclusively(folder),
-        contextlib.chdir(record.directory if record.directory.exists() else "."),
+        contextlib.chdir(record.directory),
     ):
         return _run(folder, record, settings, quiet)
 
