@@ -72,7 +72,7 @@ def test_several_profiles_are_read_back_from_the_builder():
         ((4, 6), 1),
         ((9, 6), 0.25),
     ]
-    assert [(c.profile, c.corner) for c in result.validation.cases] == [
+    assert [(c.profile, c.corner) for c in result.validation.cases if c.corner] == [
         (0, "min"),
         (0, "opt"),
         (0, "max"),

@@ -122,7 +122,8 @@ def test_validated_on_samples_that_it_was_not_calibrated_on(dense):
     np.savez("d.npz", x=x)
     result = run(*dense, "precision=int8", "validate.tolerance=5")
     assert tables.read(result.folder / tables.FILE)["x"] == pytest.approx(abs(x[4]).max())
-    assert sum(case.calls * case.shapes["x"][0] for case in result.validation.cases) == 16
+    real = [case for case in result.validation.cases if not case.generated]
+    assert sum(case.calls * case.shapes["x"][0] for case in real) == 16
 
 
 def test_tables_of_every_format_give_the_same_engine(dense):

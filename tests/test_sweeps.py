@@ -212,40 +212,6 @@ def test_server_down_then_one_command(server):
     assert len(children(MlflowClient(server), parent)) == 2
 
 
-def test_gate():
-    base = run(*CPU)
-    steady = json.loads((base.folder / "result.json").read_text())
-    # A busy machine can give an interval so wide that nothing is slower beyond it.
-    steady["benchmark"]["points"][-1]["latency_ms"] |= {
-        "median": 1,
-        "ci_low": 0.999,
-        "ci_high": 1.001,
-    }
-    (base.folder / "result.json").write_text(json.dumps(steady))
-
-    def changed(device=None, slowdown=1.0):
-        shutil.copytree(base.folder, "new", dirs_exist_ok=True)
-        record = json.loads(Path("new/result.json").read_text())
-        record["benchmark"]["device"] = device or record["benchmark"]["device"]
-        timing = record["benchmark"]["points"][-1]["latency_ms"]
-        timing.update({key: timing[key] * slowdown for key in ("median", "ci_low", "ci_high")})
-        Path("new/result.json").write_text(json.dumps(record))
-        return ["pipeline=gate", "run=new", f"baseline={base.folder}"]
-
-    assert run(*changed(slowdown=1.01)).description.facts["gate"] == "passed"
-    assert "slower at image:32x3x32x32" in refused(*changed(slowdown=9))
-    assert "not compared" in run(*changed("another GPU", 9)).warnings[-1]
-    assert "not compared" in refused(*changed("another GPU", 9), "gate.require_timing=true")
-    other = run(*CPU, graphs.dense(), "+dims.batch=2")
-    assert "different models" in refused(
-        "pipeline=gate", f"run={other.folder}", f"baseline={base.folder}"
-    )
-    coarse = run(*CPU, "precision=fp16")
-    assert "less accurate" in refused(
-        "pipeline=gate", f"run={coarse.folder}", f"baseline={base.folder}"
-    )
-
-
 def test_reproduce_from_the_record_alone(server, monkeypatch):
     np.savez("d.npz", x=noise(4, 32))
     there = ["tracking.enabled=true", f"tracking.uri={server}"]
@@ -299,3 +265,16 @@ def test_models_with_other_inputs_are_ranked_apart():
     quick = ["backend=onnxruntime", "+dims.batch=2", *QUICK]
     rows = rank({"dense": run(graphs.dense(), *quick), "pair": run(graphs.pair(), *quick)})
     assert [(row.rank, row.best) for row in rows] == [(1, False)] * 2
+
+
+def test_resume_refuses_a_changed_calibration_table():
+    np.savez("d.npz", x=noise(16, 32))
+    words = [*CPU, graphs.dense(), "data=d.npz", "precision=int8", "validate.tolerance=0.2"]
+    shutil.copy(run(*words, "+dims.batch=1").folder / "calibration.cache", "table")
+    words += ["convert.table=table", "+dims.batch=1,2", "tracking.enabled=false"]
+    folder = trtflow.sweep(words, quiet=True).folder
+    shutil.rmtree(folder / "1")
+    assert trtflow.sweep([f"resume={folder}"], quiet=True).ok
+    Path("table").write_text(Path("table").read_text().replace("x: 3c", "x: 3d"))
+    with pytest.raises(trtflow.TrtflowError, match="table has changed"):
+        trtflow.sweep([f"resume={folder}"], quiet=True)

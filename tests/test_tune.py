@@ -142,3 +142,41 @@ def test_blame_finds_the_worst_of_many_in_few_measurements():
 
 def test_a_precision_that_is_asked_for_is_the_one_tuned():
     assert run(*TUNE, HERE, graphs.dense(), "precision=fp16").engine.precision == "fp16"
+
+
+def test_a_trial_that_fails_on_the_held_out_samples_has_that_verdict_everywhere(server):
+    x = noise(32, 32)
+    x[6] *= 40  # held out, and far past what int8 was calibrated on
+    np.savez("d.npz", x=x)
+    words = [*TUNE, HERE, graphs.dense(), "data=d.npz", "validate.tolerance=0.1"]
+    there = ["tracking.enabled=true", f"tracking.uri={server}"]
+    with pytest.raises(trtflow.RunFailed) as caught:
+        run(*words, *there, "tune.precisions=[int8]")
+    folder = caught.value.result.folder
+    trials = [each for each in lookup.results_in(folder).values() if each.is_trial]
+    assert trials and {each.error.stage for each in trials} == {"holdout"}
+    for trial in trials:
+        assert trial.status == open_engine(trial.engine.path).manifest.status == "failed"
+        recorded = MlflowClient(server).get_run(trial.mlflow.run_id)
+        assert recorded.data.tags["trtflow.status"] == "failed"
+        assert recorded.data.metrics["validation.error"] == trial.validation.error > 0.1
+    page = (folder / "report.html").read_text()
+    assert "failed at tune" in page and 'class="badge verified"' not in page
+    for reference in (folder, caught.value.result.mlflow.run_id):
+        facts = run("pipeline=report", there[1], f"run={reference}").description.facts
+        assert facts["best"] == "none"
+
+
+def test_the_page_and_the_report_follow_the_whole_run():
+    words = [*TUNE, HERE, graphs.dense(), "tune.precisions=[fp32]"]
+    folder = run(*words).folder
+    assert run("pipeline=report", f"run={folder}").description.facts["best"].startswith("tune")
+    Path("mine.py").write_text("""
+from trtflow.artifacts import Settings
+def ship(settings: Settings) -> None:
+    assert settings.data_part == "search"
+""")
+    with pytest.raises(trtflow.RunFailed) as caught:
+        run(*words, "+stages.ship._target_=mine.ship")
+    page = (caught.value.result.folder / "report.html").read_text()
+    assert "failed at ship" in page and 'id="best"' not in page

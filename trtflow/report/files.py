@@ -7,6 +7,7 @@ from pathlib import Path
 from trtflow.artifacts import spell_shapes
 from trtflow.flow import files
 from trtflow.report.ranking import Row
+from trtflow.result import Failure
 
 REPORT, TABLE = "report.html", "results.csv"
 _COLUMNS = (
@@ -21,10 +22,11 @@ def write(
     title: str,
     notes: Sequence[str] = (),
     winner: Mapping[str, str] | None = None,
+    failure: Failure | None = None,
 ) -> None:
     from trtflow.report.page import render
 
-    files.write_text(folder / REPORT, render(rows, title, notes, winner))
+    files.write_text(folder / REPORT, render(rows, title, notes, winner, failure))
     with (
         files.atomic(folder / TABLE) as partial,
         partial.open("w", encoding="utf-8", newline="") as file,

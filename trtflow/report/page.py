@@ -15,6 +15,7 @@ from trtflow.artifacts import Layer, Point, Shape, spell_shapes
 from trtflow.report import charts
 from trtflow.report.charts import Chart, Datum, Link
 from trtflow.report.ranking import NOISE_FLOOR, Row
+from trtflow.result import Failure
 
 _COLORS = 8
 _SLOWEST = 10
@@ -34,8 +35,12 @@ def render(
     title: str,
     notes: Sequence[str] = (),
     winner: Mapping[str, str] | None = None,
+    failure: Failure | None = None,
 ) -> str:
-    """The page for rows from `ranking.rank`, with lines under the title and facts on a winner."""
+    """The page for rows from `ranking.rank`, with lines under the title.
+
+    A search also gives facts on its winner, or else its failure.
+    """
     results = [row.result for row in rows]
     groups: dict[str, list[Row]] = {}
     for row in rows:
@@ -48,6 +53,7 @@ def render(
         title=title,
         notes=notes,
         winner=winner,
+        failure=failure,
         rows=rows,
         counts=Counter(result.status for result in results),
         best=next((row for row in rows if row.best), None),

@@ -62,7 +62,8 @@ def rank(results: Mapping[str, Result], objective: str = "latency") -> list[Row]
             group += f", for {Path(model.uri).name} ({model.sha256[:6]})"
         groups.setdefault(group, []).append(row)
     ranked = [row for name, group in groups.items() for row in _rank(name, group, objective)]
-    verified = [row for row in ranked if row.result.status == "verified"]
+    # A tuning trial has not seen the held-out samples; the tuning run itself stands for the winner.
+    verified = [r for r in ranked if r.result.status == "verified" and not r.result.is_trial]
     if verified and len(groups) == 1:
         ranked = [replace(row, best=row is verified[0]) for row in ranked]
     names = {row.name for row in ranked}

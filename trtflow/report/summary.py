@@ -38,7 +38,9 @@ def summarize(result: Result) -> None:
         out.print(mlflow_lines(result.mlflow))
     if result.error and result.error.interrupted and (result.folder / SWEEP_FILE).exists():
         out.print(f"To go on:  {resume_command(result.folder)}")
-    if engine and result.status == "unverified":
+    checked = result.validation
+    has_run = checked and (checked.gpu or result.config.get("backend") == "onnxruntime")
+    if engine and result.status == "unverified" and not has_run:  # else a warning says what to do
         cause = "This engine has not run. " if not result.benchmark else ""
         out.print(f"{cause}To verify it on a GPU:\n  {_verify_command(result)}")
 

@@ -40,7 +40,9 @@ def base_config(config: Tree, own_target: str) -> Tree:
     validate = stages["validate"]
     if validate["tolerance"] is None:
         bounded = validate["metric_min"] is not None or validate["metric_max"] is not None
-        stages["validate"] = validate | {"tolerance": 1.0 if bounded else TOLERANCE}
+        stages["validate"] = validate | {"tolerance": TOLERANCE}
+        if bounded and validate.get("metric_decides") is None:
+            stages["validate"]["metric_decides"] = True
     return config | {"pipeline": "default", "config": None, "register": None, "stages": stages}
 
 
@@ -65,6 +67,9 @@ def choose(
                 search.repairs[candidate.precision].alone(candidate.kept) if candidate.kept else {}
             )
             return Winner(trial, held_out, kept)
+        if checked and checked.status == "unverified":
+            context.warn(f"{candidate.name}, on the held-out samples: {' '.join(checked.warnings)}")
+            continue
         found = f" ({accuracy(held_out)})" if held_out else ""
         context.warn(
             f"{candidate.name} met the budget in the search, but not on the held-out samples"

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -47,7 +48,8 @@ class Repair:
         self._cases = cases_for(model, network.inputs, Profiles(result.profiles), settings, context)
         worst = max(result.validation.outputs, key=lambda output: output.error).worst_sample
         first = next(iter(self._cases))
-        found = next((case for case in self._cases if worst in case.rows), first)
+        every = itertools.chain(self._cases, self._cases.between())
+        found = next((case for case in every if worst in case.rows), first)
         self._samples = [self._few_rows(found, worst)]
         if first.rows != found.rows:
             self._samples.append(self._few_rows(first, worst))
@@ -70,7 +72,7 @@ class Repair:
         tallies = [Tally(tensor.name) for tensor in self._cases.model.outputs]
         for case, right in zip(self._samples, self._right, strict=True):
             add_outputs(tallies, self._cases, case, self._board(case.inputs, set(low)), right)
-        return max(tally.result().error for tally in tallies)
+        return max(tally.result(by_variation=False).error for tally in tallies)
 
     def _errors(self, groups: Sequence[Group]) -> list[float]:
         with ThreadPoolExecutor(cores()) as pool:
@@ -92,11 +94,12 @@ class Repair:
         """The trial with more nodes kept: as many as its measured error asks for, and some more."""
         assert missed.result.validation
         tolerance, now = missed.result.validation.tolerance, len(missed.candidate.kept)
+        outputs = missed.result.validation.outputs
+        error = max((each.error for each in outputs if not each.by_metric), default=0.0)
         # A missed metric says nothing of how far the error must fall.
-        ratio = tolerance / missed.error if missed.error > tolerance else 0.8
-        allowed = self._error(self._order[now:]) * ratio
+        allowed = self._error(self._order[now:]) * (tolerance / error if error > tolerance else 0.8)
         # At first, the engine may add error of its own, which fp32 sums then take out.
-        hoped = max(allowed, tolerance) if missed.error > tolerance and not now else allowed
+        hoped = max(allowed, tolerance) if error > tolerance and not now else allowed
         counts = (self._fewest(limit, now) for limit in (hoped * _BOLD, allowed * _CAUTIOUS))
         return [replace(missed.candidate, kept=self._order[:count]) for count in counts]
 

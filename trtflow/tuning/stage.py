@@ -7,7 +7,7 @@ from pydantic import Field
 from trtflow import backends
 from trtflow.artifacts import Context, Description, Model, Network, Profiles, Recipe, Settings
 from trtflow.backends import gpu
-from trtflow.flow.errors import TrtflowError
+from trtflow.flow.errors import CannotRun, TrtflowError
 from trtflow.flow.runner import Invocation, Revision
 from trtflow.flow.typed import AnyCase, Size
 from trtflow.graph.request import PRODUCTS
@@ -41,7 +41,6 @@ def tune(
             "TensorRT engines are ranked by timing them, and there is no GPU.\n"
             "  To tune on the CPU:  backend=onnxruntime"
         )
-    from trtflow.graph.session import CannotRun
     from trtflow.measure.cases import cases_for
     from trtflow.tuning import outcome, space, telling
     from trtflow.tuning.precisions import to_try
@@ -86,13 +85,13 @@ def tune(
         may_drop_tf32=standard and build["tf32"] is None,
         may_widen_sums=on_gpu and has_products and not convert["fp32_sums"],
     )
-    winner = None
+    winner: telling.Winner | None = None
+    context.on_finish.append(lambda: telling.write_report(trials, winner, settings))
     try:
         one_shapes = on_gpu and bool(space.one_shape_profiles(profiles, targets))
         search.run(chosen, one_shapes)
         winner = outcome.choose(search, trials, objective, model, settings, context)
     finally:
-        telling.write_report(trials, winner, settings)
         trials.close()
     trial = winner.trial
     config = config_of(trial.candidate)

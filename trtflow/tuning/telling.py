@@ -8,6 +8,7 @@ from trtflow.artifacts import Context, Description, Settings, Validation
 from trtflow.flow.errors import TrtflowError
 from trtflow.report import files as report_files
 from trtflow.report.ranking import rank
+from trtflow.result import Result
 from trtflow.tuning.trials import Trial, Trials
 
 WINNER = "winner.yaml"
@@ -38,7 +39,9 @@ def accuracy(validation: Validation) -> str:
 def _why_not(trial: Trial) -> str:
     if trial.excess or trial.result.error:
         return trial.excess or " ".join(str(trial.result.error).split()[:40])
-    return f"{accuracy(trial.result.validation)} in the search" if trial.result.validation else ""
+    unverified = trial.result.warnings if trial.result.status == "unverified" else ()
+    found = f"{accuracy(trial.result.validation)} in the search" if trial.result.validation else ""
+    return "; ".join([found, *(each for each in unverified if each.startswith("unverified"))])
 
 
 def no_winner(trials: Trials) -> TrtflowError:
@@ -52,12 +55,17 @@ def no_winner(trials: Trials) -> TrtflowError:
 
 
 def write_report(trials: Trials, winner: Winner | None, settings: Settings) -> None:
+    """When the whole run has ended: the stages that build the winner can still fail."""
+    if failure := Result.read(trials.folder).error:
+        winner = None
     results = lookup.results_in(trials.folder)
     timed = {trial.candidate.name: results[trial.candidate.name] for trial in trials.done.values()}
     best = winner.trial.candidate.name if winner else None
     rows = [replace(row, best=row.name == best) for row in rank(timed, settings.objective)]
     note = "Times are at the opt shapes; the winner is chosen over all the shapes that matter."
-    report_files.write(trials.folder, rows, "tune", [note], winner.facts if winner else None)
+    report_files.write(
+        trials.folder, rows, "tune", [note], winner.facts if winner else None, failure
+    )
 
 
 def describe(winner: Winner, trials: Trials, settings: Settings, context: Context) -> Description:

@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trtflow.artifacts import Context, Settings, Timing
+from trtflow.artifacts import Context, Settings, Timing, Validation
 from trtflow.entry.arguments import prepare
 from trtflow.entry.job import Job
 from trtflow.entry.pipelines import Tree, merge, to_yaml
 from trtflow.flow import files
 from trtflow.flow.errors import TrtflowError
-from trtflow.result import SWEEP_FILE, Result
+from trtflow.manifest import open_engine, settle
+from trtflow.result import SWEEP_FILE, Failure, Result
 from trtflow.sweeps.batch import Batch
 from trtflow.sweeps.variants import SweepRecord, Variant
 from trtflow.tracking import tracker
 from trtflow.tuning.space import Candidate, Target
+
+_HOLDOUT = "holdout"
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,9 @@ class Trial:
 
     @property
     def missed_budget(self) -> bool:
-        return bool(self.result.validation and not self.result.validation.passed)
+        """In the search. Mending a miss on the held-out samples would let the search see them."""
+        on_holdout = self.result.error and self.result.error.stage == _HOLDOUT
+        return bool(self.result.validation and not self.result.validation.passed and not on_holdout)
 
 
 @dataclass(frozen=True)
@@ -138,7 +143,27 @@ class Trials:
         config = config | {"engine": str(engine), "data_part": "holdout", "stages": stages}
         variant = self._variant(f"{candidate.name}, on the holdout", config)
         self._batch.run([variant])
-        return variant.result(self.folder)
+        checked = variant.result(self.folder)
+        if checked and checked.error and not checked.error.transient:
+            self._fail(candidate, checked.error.message, checked.validation)
+        return checked
+
+    def _fail(self, candidate: Candidate, message: str, held_out: Validation | None) -> None:
+        """A trial has one verdict: in its result, its manifest and MLflow."""
+        self.close()  # an upload that is under way would write the old result back
+        result = Result.read(self.done[candidate].result.folder)
+        assert result.engine is not None
+        engine = settle(open_engine(result.engine.path).judged(held_out), "failed")
+        result = replace(
+            result,
+            status="failed",
+            error=Failure(_HOLDOUT, message),
+            validation=held_out or result.validation,
+            engine=replace(result.engine, path=engine.path),
+            mlflow=None,  # so that it is recorded again
+        )
+        result.write()
+        self.done[candidate] = replace(self.done[candidate], result=result)
 
     def _variant(self, name: str, config: Tree) -> Variant:
         for variant in self._record.variants:
