@@ -242,3 +242,15 @@ def test_a_worker_tells_a_shortage_from_a_fault_of_the_work():
         with pytest.raises(trtflow.TrtflowError) as caught:
             worker.call("builtins.int", "x")
     assert not isinstance(caught.value, Accident)
+
+
+def test_a_cached_stage_follows_a_file_that_it_takes_as_text():
+    Path("mine.py").write_text("""
+from trtflow.artifacts import Context
+def read(context: Context, *, source: str) -> None:
+    context.log_metric("limit", float(open(source).read()))
+""")
+    words = ["+stages.a._target_=mine.read", "a.source=limit.txt", "a.cache=true", "pipeline=build"]
+    for limit in (1, 2):
+        Path("limit.txt").write_text(str(limit))
+        assert run(*words).metrics == {"limit": limit}

@@ -63,3 +63,9 @@ def test_nothing_that_a_run_saves_holds_a_secret(way):
         result = run(*words)
     saved = b"".join(file.read_bytes() for file in Path("outputs").rglob("*") if file.is_file())
     assert result.metrics["right"] and not [each for each in SECRETS if each.encode() in saved]
+
+
+@pytest.mark.parametrize("text", ["host=db password=hunter2 port=1", "Pwd=hunter2;Server=db"])
+def test_a_password_in_a_connection_string_is_hidden(text):
+    hidden = hide(text, "stages.a.dsn")
+    assert "hunter2" not in hidden and "db" in hidden and reveal(hidden) == text

@@ -75,6 +75,16 @@ PAIRS = {
         ROWS,
         BY_TOP1,
     ),
+    "a branch that one batch size takes": (
+        """(float[batch,24] x) => (float[batch,24] y) {
+            n = Shape<end=1>(x)\n is = Equal(n, size)
+            y = If(is) <then_branch = t () => (float[batch,24] a) { a = Mul(x, k) },
+                        else_branch = e () => (float[batch,24] b) { b = Tanh(x) }> }""",
+        {"size": np.int64([77]), "k": 2.0},
+        {"k": 3.0},
+        None,
+        ["+dims.batch=[1,8,128]", "backend=onnxruntime"],
+    ),
     "a branch that one integer takes": (
         """(float[4,24] x, int64 rate) => (float[4,24] y) {
             is = Equal(rate, usual)
@@ -136,6 +146,31 @@ def test_one_value_near_zero_by_chance_passes(seed):
     values = [abs(graphs.answer({"x": row[None]})["y"].item()) for row in x]
     np.savez("d.npz", x=x[[np.argmin(values)]])
     assert run(model, HERE, "precision=fp16", "data=d.npz").status == "verified"
+
+
+def test_one_value_that_is_mostly_zero_passes():
+    model = graphs.write(
+        "(float[batch,128] x) => (float[batch,1] y) { h = MatMul(x, w)\n s = Sub(h, b)\n y = Relu(s) }",
+        w=noise(128, 1, scale=0.1),
+        b=0.5,
+    )
+    np.savez("d.npz", x=noise(500, 128))
+    assert run(model, HERE, "+dims.batch=50", "precision=fp16", "data=d.npz").status == "verified"
+
+
+def test_a_yes_or_no_that_is_seldom_wrong_fails_under_every_seed():
+    text = "(float[1,1] x) => (bool[1,1] y) { y = Greater(x, level) }"
+    words = [graphs.write(text, level=0.0), "backend=onnxruntime"]
+    graphs.write(text, "wrong.onnx", level=0.4)
+    Path("mine.py").write_text(SWAP)
+    words += ["+stages.swap._target_=mine.swap", "swap.before=build"]
+    assert {status(*words, f"seed={seed}") for seed in range(30)} == {"failed"}
+
+
+def test_an_array_that_is_not_used_is_named():
+    np.savez("d.npz", x=noise(4, 32), y_true=noise(4, 24))
+    result = run(graphs.dense(), "+dims.batch=4", "data=d.npz", "pipeline=build")
+    assert "not used: y_true" in result.warnings[0]
 
 
 @pytest.mark.parametrize("name", ["classifier", "encoder", "detector", "segmenter"])

@@ -1,5 +1,6 @@
 """Running wired stages in order."""
 
+import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -108,11 +109,24 @@ def _call_cached(stage: Stage, context: Context, taken: list[Any]) -> Any:
     given = [item for item in taken if item is not context and item is not None]
     given += paths_in([given, stage.settings])
     artifacts = [item for item in taken if item is not context]
-    key = (stage.function, stage.settings, artifacts, [context.named_by(g, context) for g in given])
+    files = _files_named_by_text(stage.settings)
+    named = [context.named_by(item, context) for item in (*given, *files)]
+    key = (stage.function, stage.settings, artifacts, files, named)
     returned, warnings, metrics = context.cached(key, make, given=given)
     context.warnings += warnings
     context.metrics.update(metrics)
     return returned
+
+
+def _files_named_by_text(value: object) -> list[Path]:
+    """A path is often typed as `str`."""
+    if isinstance(value, str):
+        text = os.path.expanduser(value)  # noqa: PTH111  (Path raises for text that is no path)
+        return [Path(text)] if os.path.isfile(text) else []  # noqa: PTH113
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    items = value if isinstance(value, list | tuple) else ()
+    return [path for item in items for path in _files_named_by_text(item)]
 
 
 def paths_in(value: object) -> list[Path]:

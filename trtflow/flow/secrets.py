@@ -25,7 +25,8 @@ _OF_A_MODEL = re.compile(
 _IN_URI = re.compile(
     rf"(://[^/:@\s]*:)([^\s]+?)(?=@[^@/\s]*(?:[/?\s,'\"]|$))"  # user:PASSWORD@host
     r"|(https?://)([^/:@\s]+)(?=@[^@/\s]*(?:[/?\s,'\"]|$))"  # TOKEN@host
-    rf"|([?&;][\w-]*{_WORDS}=)([^&;\s'\"]+)",
+    rf"|([?&;][\w-]*{_WORDS}=)([^&;\s'\"]+)"
+    r"|((?:^|\s)(?:password|pwd) ?= ?)('[^']+'|[^;\s'\"]+)",  # host=db password=SECRET
     re.IGNORECASE,
 )
 _PLACEHOLDER = re.compile(r"\*\*\*\d{6}")

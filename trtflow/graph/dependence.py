@@ -49,6 +49,16 @@ class Dependence:
                     if array is not None and array.size == 1 and array.dtype.kind in "iuf":
                         yield self.sources(value), array.item()
 
+    def special_sizes(self) -> list[int]:
+        """The whole numbers that a size is tested to equal, as in `if batch == 16`."""
+        sizes = set()
+        for node in self._graph.all_nodes():
+            if node.op_type == "Equal" and not any(map(self.sources, node.inputs)):
+                for array in map(constant, node.inputs):
+                    if array is not None and array.size == 1 and array.dtype.kind in "iu":
+                        sizes.add(array.item())
+        return sorted(sizes)
+
     def decisions(self) -> list[ir.Node]:
         """The nodes that turn floats into a choice, which a little rounding can change.
 

@@ -46,6 +46,7 @@ class Facts:
     """The same for the condition of each If node that has any."""
     labelled_outputs: tuple[str, ...]
     has_decisions: bool
+    special_sizes: tuple[int, ...]
 
     @property
     def is_random(self) -> bool:

@@ -53,6 +53,7 @@ def survey(path: Path) -> Facts:
         branches=dependence.branches(),
         labelled_outputs=tuple(dependence.labelled_outputs()),
         has_decisions=bool(dependence.decisions()),
+        special_sizes=tuple(dependence.special_sizes()),
     )
 
 

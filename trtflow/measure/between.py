@@ -1,6 +1,7 @@
 """Seeded shapes between the corners of a profile, where TensorRT may choose other kernels."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -29,6 +30,21 @@ def shapes_between(
         if free not in seen:
             seen.append(free)
             yield free, tame
+
+
+def shapes_with_size(profile: Profile, inputs: Sequence[Tensor], size: int) -> Iterator[Shapes]:
+    """The opt shapes, with one dimension after another at `size`, if that is not a corner's."""
+    places = defaultdict(list)
+    for tensor in (tensor for tensor in inputs if not tensor.is_shape_tensor):
+        span = profile[tensor.name]
+        for axis, (low, opt, high) in enumerate(zip(span.min, span.opt, span.max, strict=True)):
+            if low < size < high and size != opt:
+                places[tensor.dims[axis] or (low, opt, high)].append((tensor.name, axis))
+    for together in places.values():
+        shapes = profile.at("opt")
+        for name, axis in together:
+            shapes[name] = (*shapes[name][:axis], size, *shapes[name][axis + 1 :])
+        yield shapes
 
 
 def _draw(

@@ -23,7 +23,7 @@ from trtflow.flow.errors import TrtflowError
 from trtflow.graph.facts import Domain, facts_of
 from trtflow.graph.request import Scale
 from trtflow.measure import synthetic
-from trtflow.measure.between import shapes_between
+from trtflow.measure.between import shapes_between, shapes_with_size
 from trtflow.measure.data import Arrays, Data, Record, as_input, data_of
 
 ROLES = ("calibrate", "check", "holdout", "calibrate")
@@ -107,9 +107,13 @@ class Cases:
                 for draw in range(2 if has_flags and not self.data else 1):
                     yield self._borrowed(corner, draw)
 
-    def between(self) -> Iterator[Case]:
-        """Calls at seeded shapes between the corners of each profile."""
+    def between(self, special_sizes: Sequence[int] = ()) -> Iterator[Case]:
+        """Calls between the corners of each profile: at seeded shapes, and at these sizes."""
         for index, profile in enumerate(self.profiles):
+            for size in special_sizes:
+                for shapes in shapes_with_size(profile, self.inputs, size):
+                    corner = Corner(index, spell_shapes(shapes), shapes)
+                    yield replace(self._borrowed(corner), optional=True)
             for pair in shapes_between(profile, self.inputs, self._stream):
                 free, tame = (Corner(index, spell_shapes(shapes), shapes) for shapes in pair)
                 fallback = self._borrowed(tame) if tame != free else None

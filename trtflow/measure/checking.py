@@ -72,6 +72,8 @@ def check(
         breaches += explanations(facts_of(model.path, context).operators)
         if not cases.data:
             breaches.append("Random inputs can be harder than real ones. Give those:  data=FILE")
+        if manifest.conversion and not settings.engine and settings.data_part == "all":
+            breaches.append("To find the nodes that need a higher precision:  pipeline=tune")
         message = "\n  ".join(["the engine does not match the model:", *breaches])
         raise Rejected(message, replace(validation, passed=False))
     return validation

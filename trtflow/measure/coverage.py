@@ -18,6 +18,8 @@ from trtflow.measure.probes import Probes
 if TYPE_CHECKING:
     from trtflow.graph.branches import Conditions
 
+_LABELS = 64  # to see a yes or no that is wrong one time in ten
+
 
 class Coverage:
     """Only what depends on the inputs' values has to be exercised, and not what is `waived`."""
@@ -81,6 +83,9 @@ class Coverage:
     def _needs_more_samples(self) -> bool:
         """Real samples are added to only where a few values are too few to judge by."""
         for tally in (self._tallies[name] for name in self._outputs):
+            has_few_labels = tally.is_discrete and tally.distinct * tally.values_a_sample < _LABELS
+            if has_few_labels and tally.values_a_sample and not self._cases.data:
+                return True
             if tally.values_a_sample < FEW and not self._has_expected:
                 if tally.distinct < (FEW // 2 if self._cases.data else FEW):
                     return True
@@ -88,12 +93,15 @@ class Coverage:
                 return True
         return False
 
+    def _has_label_output(self) -> bool:
+        return any(self._tallies[name].is_discrete for name in self._outputs)
+
     def further_cases(self, largest_float: float) -> Iterator[Case]:
         """Each must be tallied and noted before the next is asked for."""
         if self._is_random:  # only the user's own samples turn its noise off
             return
         probes = Probes(self._cases, largest_float)
-        for _ in range(FEW):
+        for _ in range(_LABELS if self._has_label_output() else FEW):
             if not self._needs_more_samples():
                 break
             yield probes.another()

@@ -38,6 +38,15 @@ class Data:
     def origin(self) -> Origin:
         return Origin(self.uri, self.sha256)
 
+    def unused(self, model: Model) -> list[str]:
+        """The names of the arrays that are neither inputs nor outputs, in the first file."""
+        if self.sources[0].suffix.lower() != ".npz":
+            return []
+        with zipfile.ZipFile(self.sources[0]) as archive:
+            names = [name.removesuffix(".npy") for name in archive.namelist()]
+        known = {tensor.name for tensor in (*model.inputs, *model.outputs)} | {"labels"}
+        return [name for name in names if name not in known] if len(names) > 1 else []
+
     def records(self, model: Model) -> Iterator[Record]:
         for source in self.sources:
             is_inside = source.parent.is_relative_to(self.uri)

@@ -133,7 +133,7 @@ class Tally:
         miss, size, values, shares = (self._table[:, column] for column in range(4))
         if self.is_discrete or not len(miss):
             return shares
-        usual = float(np.median(size))
+        usual = float(np.median(size[size > 0])) if size.any() else 0.0  # a Relu gives many zeros
         yardstick = np.where(values < FEW, np.maximum(size, usual), size)
         return miss / np.where(yardstick > 0, yardstick, _FLOOR * (usual or 1))
 

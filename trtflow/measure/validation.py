@@ -45,7 +45,8 @@ class Comparison:
     ) -> None:
         self._cases, self._reference, self._run = cases, reference, run
         self._budget, self._context = budget, context
-        self._labelled = facts_of(cases.model.path, context).labelled_outputs
+        facts = facts_of(cases.model.path, context)
+        self._labelled, self._special_sizes = facts.labelled_outputs, facts.special_sizes
         self._tallies = self._new_tallies()
         self._coverage = Coverage(cases, self._tallies, budget.waived, context)
         function = budget.function
@@ -62,7 +63,7 @@ class Comparison:
 
     def findings(self, largest_float: float) -> Findings:
         """`largest_float` limits the inputs that are generated to reach what the others did not."""
-        planned = itertools.chain(self._cases, self._cases.between())
+        planned = itertools.chain(self._cases, self._cases.between(self._special_sizes))
         self._add_all(planned, _AHEAD)
         self._add_all(self._coverage.further_cases(largest_float), 0)
         vouched: set[str] = set()

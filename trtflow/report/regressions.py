@@ -97,11 +97,14 @@ class Findings:
                 f"one ran on {new.benchmark.device}, the other on {old.benchmark.device}."
             )
             return
-        now, before = _timings(new), _timings(old)
+        now, before, worst = _timings(new), _timings(old), 0.0
         for shapes in (each for each in before if each in now):
             self.facts[shapes] = f"{now[shapes].median:.4g} ms, from {before[shapes].median:.4g}"
             if slower(now[shapes], before[shapes], floor=slowdown):
                 self.worse.append(f"slower at {shapes}: {self.facts[shapes]}")
+                worst = max(worst, now[shapes].median / before[shapes].median - 1)
+        if worst:
+            self.worse[-1] += f"\n    To allow that:  gate.slowdown={_rounded_up(worst)}"
         if missing := [shapes for shapes in before if shapes not in now]:
             advice, profiles = "", Profiles(new.profiles or ())
             if all(profiles.holds(point.shapes) for point in old.benchmark.points):

@@ -121,7 +121,8 @@ def _validation(validation: Validation | None) -> Iterable[Table | str]:
         else ""
     )
     calls = sum(case.calls for case in validation.cases)
-    yield f"checked on {where}: {calls} calls, {validation.data} samples, tolerance {validation.tolerance:g}{metric}"
+    shapes = len({spell_shapes(case.shapes) for case in validation.cases})
+    yield f"checked on {where}: {calls} calls at {shapes} shapes, {validation.data} samples, tolerance {validation.tolerance:g}{metric}"
     yield table(
         ("output", "worst sample", "error", "relative L2", "largest", "cosine"),
         (

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from trtflow import lookup
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Tensor, spell_shapes
-from trtflow.flow.errors import TrtflowError
+from trtflow.flow.errors import TrtflowError, listed
 from trtflow.flow.runner import Invocation
 from trtflow.graph.facts import versions
 from trtflow.graph.profiles import Bounds, resolve, shapes_within
@@ -67,6 +67,9 @@ def _with_data(model: Model, network: Network, settings: Settings, context: Cont
     profiles = resolve(settings, network.inputs, suggest)
     # Reading every sample now means that bad data costs no build.
     context.cached((model, data, profiles), lambda _: sum(1 for _ in cases(profiles).real()))
+    if data and (unused := data.unused(model)):
+        outputs = listed(tensor.name for tensor in model.outputs)
+        context.warn(f"data: not used: {listed(unused)}. Expected outputs are named {outputs}.")
     return profiles
 
 

@@ -38,20 +38,27 @@ def accuracy(validation: Validation) -> str:
 
 def _why_not(trial: Trial) -> str:
     if trial.excess or trial.result.error:
-        return trial.excess or " ".join(str(trial.result.error).split()[:40])
+        failure = " ".join(str(trial.result.error or "").split()[:40])
+        return "; ".join(filter(None, [trial.excess, failure]))
     unverified = trial.result.warnings if trial.result.status == "unverified" else ()
     found = f"{accuracy(trial.result.validation)} in the search" if trial.result.validation else ""
     return "; ".join([found, *(each for each in unverified if each.startswith("unverified"))])
 
 
 def no_winner(trials: Trials) -> TrtflowError:
-    closest = sorted(trials.done.values(), key=lambda trial: trial.error)[:3]
+    def distance(trial: Trial) -> tuple[bool, float]:
+        """Those that are only over a limit come first, the smallest ahead."""
+        engine, is_right = trial.result.engine, trial.result.status == "verified"
+        return not is_right, engine.bytes if engine and is_right else trial.error
+
+    closest = sorted(trials.done.values(), key=distance)[:3]
     late = " The time ran out: raise tune.seconds." if trials.out_of_time else ""
     head = f"no engine meets the budget.{late} The closest:"
     if not any(trial.result.validation for trial in closest):
         head = "every trial failed:"
     lines = (f"{each.candidate.name}: {_why_not(each)}  ({each.result.folder})" for each in closest)
-    return TrtflowError("\n  ".join([head, *lines]))
+    remedy = "Raise the limit or validate.tolerance, or allow other tune.precisions."
+    return TrtflowError("\n  ".join([head, *lines, remedy]))
 
 
 def write_report(trials: Trials, winner: Winner | None, settings: Settings) -> None:
