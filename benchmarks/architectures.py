@@ -157,7 +157,7 @@ def compare(name, result):
 
     import trtflow
     from trtflow.graph.survey import survey
-    from trtflow.measure.synthetic import generate
+    from trtflow.samples.synthetic import generate
 
     facts, shapes = survey(Path(f"{name}.onnx")), result.profiles[0].at("opt")
     inputs = generate(facts.inputs, facts.domains, shapes, [0])

@@ -20,14 +20,15 @@ import onnxruntime
 
 import trtflow
 from trtflow.artifacts import Context, Engine, Model, Network, Settings
-from trtflow.backends import gpu
+from trtflow.config.precisions import PRECISIONS
 from trtflow.flow.cache import Cache
 from trtflow.measure import runners
-from trtflow.measure.budget import TOLERANCES, Budget
-from trtflow.measure.cases import cases_for
-from trtflow.measure.probes import largest_float
+from trtflow.measure.budget import Budget
 from trtflow.measure.reference import Reference
 from trtflow.measure.validation import Comparison
+from trtflow.samples.cases import cases_for
+from trtflow.samples.probes import largest_float
+from trtflow.system import gpu
 
 BATCH = "+dims.batch=[1,4,12]"
 FAULTS = ("zeroed", "negated", "swapped", "shifted")
@@ -204,8 +205,8 @@ def other_samples(name):
 
 def verdict(run, engine, model, settings, context):
     """None for an engine that would be verified, and else why not."""
-    budget = Budget(TOLERANCES["fp16"])
-    cases = cases_for(model, engine.manifest.inputs, engine.profiles, settings, context)
+    budget = Budget(PRECISIONS["fp16"].tolerance)
+    cases = cases_for(model, engine.manifest.inputs, engine.profiles, settings.sampling, context)
     comparison = Comparison(cases, Reference(model, context), run, budget, context)
     found = comparison.findings(largest_float(engine.manifest))
     problems = [*map(budget.breach, found.outputs), *found.unexercised.values()]
@@ -238,7 +239,7 @@ def trial(
             counts["decisive caught" if matters else "harmless caught"] += bool(caught)
             if matters and not caught:
                 print(f"MISSED: {name} {number}: {what}", flush=True)
-        with runners.OnEngine(engine, settings, context) as run:
+        with runners.OnEngine(engine, settings.machine, context) as run:
             if settings.backend == "tensorrt" and not gpu.find(settings.device):
                 run = runners.on_cpu(network.path, context)
             for seed in range(seeds):

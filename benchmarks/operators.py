@@ -21,7 +21,7 @@ import numpy as np
 import onnx
 
 import trtflow
-from trtflow.flow.worker import Crashed, Worker
+from trtflow.system.worker import Crashed, Worker
 
 SECONDS = 60
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from timing import POLYGRAPHY, TRTFLOW, commands
 
 import trtflow
-from trtflow.backends import gpu
+from trtflow.system import gpu
 
 SHAPES = [word for c in ("min", "opt", "max") for word in (f"--trt-{c}-shapes", "x:[1,3,224,224]")]
 

@@ -24,7 +24,7 @@ from polygraphy.backend.trt import (
 from timing import TRTFLOW, commands, medians
 
 import trtflow
-from trtflow.result import Result
+from trtflow.records.result import Result
 
 
 def polygraphy_default(name, model):

@@ -1,14 +1,2 @@
-# Hydra's root config. Settings and their defaults are declared in trtflow/settings.py and in the
-# stages; later layers beat earlier ones: pipeline, experiment, `config=` file, command line.
-defaults:
-  - _self_
-  - experiment: null
-  - override hydra/launcher: parallel
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
-
-hydra:
-  output_subdir: null  # each run writes its own .hydra/, with no password in it
-  job:
-    name: trtflow
-    chdir: false
+# The main config, unless the working folder has a conf/trtflow.yaml, or --config-name or config=
+# names another. Whichever it is, trtflow_defaults.yaml goes ahead of it.

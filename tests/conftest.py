@@ -4,13 +4,14 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from hypothesis import settings
 
 import trtflow
-from trtflow.backends import gpu
+from trtflow.system import gpu
+from trtflow.system.timing_lock import TimingLock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -34,6 +35,14 @@ def _own_environment(tmp_path_factory):
         del os.environ[name]
     os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("xdg"))
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu(request):
+    lock = TimingLock("the tests' GPU memory")
+    share = lock.alone if request.node.get_closest_marker("whole_gpu") else lock.working
+    with share() if HAS_GPU else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ import trtflow
 from conftest import QUICK, RIGHT, refused, run, statuses
 from trtflow.backends.tensorrt import backend
 from trtflow.flow.hooks import Hook
-from trtflow.manifest import open_engine
+from trtflow.records.manifest import open_engine
 
 
 def test_default_run_leaves_the_documented_files():

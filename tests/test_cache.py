@@ -13,9 +13,9 @@ import trtflow
 from conftest import cli, refused, run, statuses
 from trtflow.flow.cache import Cache
 from trtflow.flow.digest import digest
-from trtflow.flow.errors import Accident
-from trtflow.flow.worker import Worker
-from trtflow.result import Result
+from trtflow.records.result import Result
+from trtflow.system.errors import TransientError
+from trtflow.system.worker import Worker
 
 
 def blob(size):
@@ -52,9 +52,20 @@ def test_external_weights_are_part_of_the_key():
         assert len(engines) == 2
 
 
-def test_failures_are_not_cached_and_a_disabled_cache_leaves_nothing():
-    words = ["precision=fp16", "validate.tolerance=1e-9"]
-    assert refused(*words) == refused(*words)
+def test_failures_are_not_cached():
+    Path("mine.py").write_text("""
+import os
+def flaky() -> None:
+    assert not os.path.exists("outage"), "down for now"
+""")
+    words = ["pipeline=build", "+stages.flaky._target_=mine.flaky", "flaky.cache=true"]
+    Path("outage").touch()
+    assert "down for now" in refused(*words)
+    Path("outage").unlink()
+    assert [statuses(run(*words))["flaky"] for _ in range(2)] == ["done", "cached"]
+
+
+def test_a_disabled_cache_leaves_nothing():
     result = run("cache.enabled=false", "output_dir=elsewhere")
     assert not Path("elsewhere/cache").exists() and not (result.folder / ".work").exists()
 
@@ -237,11 +248,11 @@ def test_a_lack_of_memory_while_measuring_ranges_is_not_a_result(monkeypatch):
 
 def test_a_worker_tells_a_shortage_from_a_fault_of_the_work():
     with Worker() as worker:
-        with pytest.raises(Accident):
+        with pytest.raises(TransientError):
             worker.call("builtins.bytearray", 2**50)
         with pytest.raises(trtflow.TrtflowError) as caught:
             worker.call("builtins.int", "x")
-    assert not isinstance(caught.value, Accident)
+    assert not isinstance(caught.value, TransientError)
 
 
 def test_a_cached_stage_follows_a_file_that_it_takes_as_text():

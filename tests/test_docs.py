@@ -33,6 +33,11 @@ def test_examples(page):
         commands = []
         if language == "sh":
             commands = [shlex.split(line, comments=True)[3:] for line in text.splitlines()]
+        elif text.startswith("# @package"):
+            Path("conf/experiment").mkdir(parents=True)
+            Path("conf/experiment/small.yaml").write_text(text)
+        elif name := re.match(r"# (\w+\.py)", text):
+            Path(name[1]).write_text(text)
         elif language == "yaml":
             Path("block.yaml").write_text(text)
             commands = [
@@ -41,8 +46,6 @@ def test_examples(page):
                     "tracking.enabled=false",
                 ]
             ]
-        elif name := re.match(r"# (\w+\.py)", text):
-            Path(name[1]).write_text(text)
         else:
             runnable = text if HAS_GPU else text.replace("run([", 'run(["backend=onnxruntime", ')
             subprocess.run([sys.executable, "-c", runnable], check=True)

@@ -6,9 +6,9 @@ from google.protobuf import text_format
 
 import graphs
 from conftest import refused, run
-from trtflow import triton
 from trtflow.artifacts import Library
-from trtflow.manifest import open_engine
+from trtflow.export import triton
+from trtflow.records.manifest import open_engine
 
 schema = pytest.importorskip("tritonclient.grpc.model_config_pb2")
 RANGE = "+dims.batch=[1,4,8]"

@@ -1,6 +1,5 @@
 """After each fault: nothing half-written is read as whole, and the next run works."""
 
-import os
 import random
 import shutil
 import subprocess
@@ -15,8 +14,8 @@ from mlflow import MlflowClient
 import graphs
 import trtflow
 from conftest import QUICK, RIGHT, cli, free_port, mlflow_server, run, statuses
-from trtflow.manifest import open_engine
-from trtflow.result import Result
+from trtflow.records.manifest import open_engine
+from trtflow.records.result import Result
 from trtflow.runtime import cuda
 
 MOUNTS = (
@@ -142,7 +141,7 @@ def test_shapes_that_cannot_fit_in_memory_are_refused_before_the_build():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="takes all of the GPU's memory")
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("megabytes_left", [16, 100])  # for the weights; for the buffers
 def test_the_gpu_is_out_of_memory(megabytes_left):
     model = graphs.write(

@@ -9,7 +9,7 @@ import graphs
 import trtflow
 from conftest import HAS_GPU, QUICK, RIGHT, refused, run
 from graphs import answer, error, noise
-from trtflow.graph import partition
+from trtflow.partition import cuts
 
 ON = ["partition.enabled=true", "+dims.batch=[1,4,8]"]
 
@@ -140,7 +140,7 @@ def test_parts_cover_the_graph_in_a_valid_order(steps, least):
         nodes[-1].outputs[0].dtype = ir.DataType.FLOAT
         values.append(nodes[-1].outputs[0])
     graph = ir.Graph(values[:1], [value for value in values if not value.uses()], nodes=nodes)
-    parts = partition.cut(graph, {node.name for node in nodes if node.name.startswith("no")}, least)
+    parts = cuts.cut(graph, {node.name for node in nodes if node.name.startswith("no")}, least)
     assert sorted(node.name for part in parts for node in part.own) == sorted(
         node.name for node in nodes
     )

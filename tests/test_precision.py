@@ -8,9 +8,9 @@ import graphs
 import trtflow
 from conftest import HAS_GPU, RIGHT, refused, run
 from graphs import answer, error, noise
-from trtflow.graph import precision, ranges
-from trtflow.graph.request import Request
 from trtflow.graph.rounding import rounding_session
+from trtflow.precision import conversion, ranges
+from trtflow.precision.request import Request
 
 FP16 = ["precision=fp16", "+dims.batch=[1,2,4]"]
 
@@ -164,7 +164,7 @@ def test_any_graph_converts_to_a_valid_finite_one_with_no_needless_cast(tmp_path
     text = f"(float[8,8] x) => ({', '.join(f'float[8,8] {n}' for n in outputs)}) {{ {chr(10).join(lines)} }}"
     graphs.write(text, folder / "m.onnx", w=noise(8, 8), big=3000.0)
     inputs = {"x": noise(8, 8, seed=5)}
-    precision.convert(
+    conversion.convert(
         folder / "m.onnx",
         folder / "h.onnx",
         ranges.measure(folder / "m.onnx", [(inputs, False)], folder),

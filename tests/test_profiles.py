@@ -8,8 +8,8 @@ import graphs
 from conftest import RIGHT, refused, run
 from trtflow import TrtflowError
 from trtflow.artifacts import Tensor, spell_shapes
+from trtflow.config.settings import ProfileSettings, Shapes
 from trtflow.graph.profiles import parse_shapes, resolve
-from trtflow.settings import Settings, Shapes
 
 INPUTS = (
     Tensor(0, "a", "float32", (-1, 8), ("batch", None)),
@@ -28,7 +28,7 @@ def test_spelled_shapes_read_back(shapes):
 @given(st.lists(st.integers(-2, 5), min_size=1, max_size=4))
 def test_bounds_are_taken_exactly_when_ordered(bounds):
     try:
-        profile = resolve(Settings(dims={"batch": bounds}), INPUTS)[0]
+        profile = resolve(ProfileSettings(dims={"batch": bounds}), INPUTS)[0]
     except TrtflowError:
         assert len(bounds) != 3 or sorted(bounds) != bounds or min(bounds) < 0
     else:
@@ -55,11 +55,11 @@ def test_bounds_are_taken_exactly_when_ordered(bounds):
 )
 def test_inconsistencies(settings, message):
     with pytest.raises(TrtflowError, match=message):
-        resolve(Settings(**settings), INPUTS)
+        resolve(ProfileSettings(**settings), INPUTS)
 
 
 def test_one_inputs_shape_sets_the_dimension_for_all_and_profiles_are_immutable():
-    profile = resolve(Settings(shapes=Shapes(opt="a:4x8")), INPUTS)[0]
+    profile = resolve(ProfileSettings(shapes=Shapes(opt="a:4x8")), INPUTS)[0]
     assert profile["b"].max == (4, 8) and hash(profile)
     with pytest.raises(dataclasses.FrozenInstanceError):
         profile.extra_memory_target = 0

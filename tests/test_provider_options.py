@@ -13,8 +13,8 @@ from graphs import noise
 from trtflow.artifacts import Library
 from trtflow.backends.options import BuildOptions
 from trtflow.backends.tensorrt import library
-from trtflow.graph import tables
-from trtflow.manifest import open_engine
+from trtflow.precision import tables
+from trtflow.records.manifest import open_engine
 
 
 def ort(**options):

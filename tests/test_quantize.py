@@ -13,8 +13,8 @@ import graphs
 import trtflow
 from conftest import RIGHT, refused, run, statuses
 from graphs import noise
-from trtflow.graph import tables
-from trtflow.manifest import open_engine
+from trtflow.precision import tables
+from trtflow.records.manifest import open_engine
 
 LOOSE = ["+dims.batch=[1,2,4]", "validate.tolerance=0.2"]
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from trtflow.artifacts import Benchmark, Layer, Point, Timing, Validation
+from trtflow.records.result import EngineFile, Failure, Result
 from trtflow.report import charts
 from trtflow.report.page import render
 from trtflow.report.ranking import rank
-from trtflow.result import EngineFile, Failure, Result
 
 QUIET = [
     "--disable-background-networking",

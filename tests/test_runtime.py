@@ -16,7 +16,7 @@ import trtflow
 from conftest import run
 from graphs import answer, error, noise
 from trtflow.artifacts import Engine, Library
-from trtflow.manifest import open_engine, write_manifest
+from trtflow.records.manifest import open_engine, write_manifest
 
 gpu = pytest.mark.gpu
 RANGE = "+dims.batch=[1,4,8]"

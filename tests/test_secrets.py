@@ -4,7 +4,7 @@ import pytest
 
 import trtflow
 from conftest import run
-from trtflow.flow.secrets import hide, reveal
+from trtflow.system.secrets import hide, reveal
 
 STAGE = """
 from trtflow.artifacts import Context

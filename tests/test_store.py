@@ -17,8 +17,8 @@ import graphs
 import trtflow
 from conftest import QUICK, refused, run
 from graphs import noise
+from trtflow.records.result import Result
 from trtflow.report.terminal import mlflow_lines
-from trtflow.result import Result
 
 ON = ["tracking.enabled=true", "backend=onnxruntime"]
 
@@ -35,9 +35,9 @@ def batch_of(uri, **options):
 def test_a_kill_while_the_store_is_made_leaves_none_of_it():
     script = """
 import os, alembic.op
-from trtflow import sources
+from trtflow.sources import mlflow_store
 alembic.op.add_column = lambda *_, **__: os._exit(9)
-sources.client(sources.store_uri(None))
+mlflow_store.client("sqlite:///outputs/mlflow.db")
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
     assert not Path("outputs/mlflow.db").exists()

@@ -48,7 +48,13 @@ def test_every_result_opens_whole(stored):
 
 def test_engines_load_by_path_and_from_mlflow(stored):
     run_id = trtflow.Result.read(stored["run"]).mlflow.run_id
-    for source in (stored["run"], stored["tuning"], f"runs:/{run_id}", "models:/dense@live"):
+    for source in (
+        stored["run"],
+        stored["tuning"],
+        f"runs:/{run_id}",
+        "models:/dense@live",
+        "models:/dense/1/model.onnx",
+    ):
         with trtflow.load(source) as engine:
             assert is_right(engine(X))
     with trtflow.load(stored["encrypted"], key_file="key") as engine:

@@ -18,8 +18,8 @@ import graphs
 import trtflow
 from conftest import HAS_GPU, QUICK, RIGHT, cli, free_port, refused, run, statuses
 from graphs import noise
+from trtflow.records.result import Result
 from trtflow.report.ranking import rank
-from trtflow.result import Result
 
 CPU = ["backend=onnxruntime", *QUICK]
 STAGES = """

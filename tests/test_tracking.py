@@ -18,8 +18,8 @@ import graphs
 import trtflow
 from conftest import HAS_GPU, QUICK, cli, free_port, refused, run, serving, soon
 from graphs import answer, error, noise
-from trtflow.manifest import open_engine
-from trtflow.result import Result
+from trtflow.records.manifest import open_engine
+from trtflow.records.result import Result
 
 ON = "tracking.enabled=true"
 RUNS_HERE = f"backend={'tensorrt' if HAS_GPU else 'onnxruntime'}"

@@ -9,8 +9,10 @@ import graphs
 import trtflow
 from conftest import HAS_GPU, QUICK, refused, run
 from graphs import noise
-from trtflow import lookup
-from trtflow.manifest import open_engine
+from trtflow.artifacts import Description
+from trtflow.records.manifest import open_engine
+from trtflow.report.summary import summarize
+from trtflow.sources import lookup
 from trtflow.tuning.blame import blame
 
 TUNE = ["pipeline=tune", "+dims.batch=[1,4,8]", *QUICK]
@@ -172,11 +174,18 @@ def test_the_page_and_the_report_follow_the_whole_run():
     folder = run(*words).folder
     assert run("pipeline=report", f"run={folder}").description.facts["best"].startswith("tune")
     Path("mine.py").write_text("""
-from trtflow.artifacts import Settings
-def ship(settings: Settings) -> None:
-    assert settings.data_part == "search"
+from trtflow.artifacts import Context
+def ship(context: Context) -> None:
+    assert context.data_part == "search"
 """)
     with pytest.raises(trtflow.RunFailed) as caught:
         run(*words, "+stages.ship._target_=mine.ship")
     page = (caught.value.result.folder / "report.html").read_text()
     assert "failed at ship" in page and 'id="best"' not in page
+
+
+def test_the_terminal_shows_five_of_the_nodes_kept_higher(capsys):
+    facts = {f"kept higher: node{i}": "alone it gave an error" for i in range(200)}
+    summarize(trtflow.Result(Path.cwd(), "unverified", description=Description(facts)))
+    shown = capsys.readouterr().out
+    assert shown.count("kept higher") == 5 and "195 more are in result.json" in shown

@@ -158,6 +158,17 @@ def test_one_value_that_is_mostly_zero_passes():
     assert run(model, HERE, "+dims.batch=50", "precision=fp16", "data=d.npz").status == "verified"
 
 
+def test_one_of_many_logits_near_zero_by_chance_passes():
+    """Like a deep network on noise: the logits differ far more than the samples move them."""
+    model = graphs.write(
+        "(float[32,256] x) => (float[32,1000] y) { h = Add(x, b)\n y = MatMul(h, w) }",
+        b=noise(256, scale=60),
+        w=noise(256, 1000, scale=0.06),
+    )
+    words = [model, HERE, "precision=fp16", "validate.tolerance=0.001", "convert.scales=[normal]"]
+    assert run(*words).status == "verified"
+
+
 def test_a_yes_or_no_that_is_seldom_wrong_fails_under_every_seed():
     text = "(float[1,1] x) => (bool[1,1] y) { y = Greater(x, level) }"
     words = [graphs.write(text, level=0.0), "backend=onnxruntime"]

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trtflow.entry.api import run
-    from trtflow.flow.errors import TrtflowError
-    from trtflow.result import Result, RunFailed
-    from trtflow.runtime.loading import load
+    from trtflow.records.result import Result, RunFailed
+    from trtflow.sources.loading import load
     from trtflow.sweeps.sweep import sweep
+    from trtflow.system.errors import TrtflowError
 
 __version__ = "0.1.0"
 __all__ = ["Result", "RunFailed", "TrtflowError", "load", "run", "sweep"]
@@ -22,10 +22,10 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 _HOMES = {
     "run": "entry.api",
     "sweep": "sweeps.sweep",
-    "load": "runtime.loading",
-    "Result": "result",
-    "RunFailed": "result",
-    "TrtflowError": "flow.errors",
+    "load": "sources.loading",
+    "Result": "records.result",
+    "RunFailed": "records.result",
+    "TrtflowError": "system.errors",
 }
 
 

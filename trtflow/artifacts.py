@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from trtflow.config.precisions import FP16, FP32
+from trtflow.config.settings import Settings
 from trtflow.flow.context import Context
 from trtflow.flow.stage import Skipped
-from trtflow.settings import Settings
 
 __all__ = [
     "Benchmark",
@@ -77,7 +78,7 @@ class Model:
 class KeptNode:
     node: str
     reason: str
-    precision: str = "fp32"
+    precision: str = FP32
 
 
 @dataclass(frozen=True)
@@ -96,9 +97,8 @@ class Conversion:
 
     def reached(self, asked: str) -> str:
         """The asked precision if anything is in it; else the lowest that something is in."""
-        return next(
-            (each for each in (asked, "fp16") if each in self.arithmetic | self.weights), "fp32"
-        )
+        present = self.arithmetic | self.weights
+        return next((each for each in (asked, FP16) if each in present), FP32)
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Network:
     outputs: tuple[Tensor, ...]
     operators: dict[str, int]
     sha256: str
-    precision: str = "fp32"
+    precision: str = FP32
     conversion: Conversion | None = None
 
 
@@ -200,14 +200,17 @@ class Profiles:
 
 @dataclass(frozen=True)
 class Library:
-    """What built an engine, and so what can read it: rtx, standard or onnxruntime."""
+    """What built an engine, and so what can read it.
+
+    It has its backend's name, but for TensorRT's two libraries, rtx and standard.
+    """
 
     name: str
     version: str
 
     def __str__(self) -> str:
         titles = {"rtx": "TensorRT-RTX", "standard": "TensorRT", "onnxruntime": "ONNX Runtime"}
-        return f"{titles[self.name]} {self.version}"
+        return f"{titles.get(self.name, self.name)} {self.version}"
 
 
 @dataclass(frozen=True)
@@ -292,7 +295,7 @@ class Manifest:
             return (
                 f"it is {self.status}. Verify it first, on a GPU and with `data`:  pipeline=verify"
             )
-        if self.precision != "fp32" and not (self.check and self.check.data):
+        if self.precision != FP32 and not (self.check and self.check.data):
             return (
                 f"it is {self.precision}, and was verified on random samples only.\n"
                 "  Verify it on real ones first:  pipeline=verify data=samples.npz"
@@ -309,13 +312,8 @@ class Manifest:
         return not (self.partition or self.sealed)
 
     @property
-    def file_name(self) -> str:
-        kind = "bundle" if self.partition else "engine" if self.backend == "tensorrt" else "onnx"
-        return f"model.{kind}{'.enc' if self.sealed else ''}"
-
-    @property
     def backend(self) -> str:
-        return "onnxruntime" if self.library.name == "onnxruntime" else "tensorrt"
+        return "tensorrt" if self.library.name in ("rtx", "standard") else self.library.name
 
 
 @dataclass(frozen=True)
@@ -386,7 +384,7 @@ class CaseRecord:
 
 @dataclass(frozen=True)
 class Validation:
-    ran_on: Literal["tensorrt", "onnxruntime"]
+    ran_on: str
     data: Literal["real", "random"]
     passed: bool
     error: float

@@ -4,7 +4,7 @@ import signal
 import sys
 
 import trtflow
-from trtflow.flow.errors import TrtflowError
+from trtflow.system.errors import TrtflowError
 
 
 def main() -> None:
@@ -28,20 +28,27 @@ def _dispatch(words: list[str]) -> None:
         print(help_text(words))
         return
     from trtflow.entry.arguments import prepare
-    from trtflow.mlflow_worker import mlflow_worker
+    from trtflow.sources.mlflow_worker import mlflow_worker
 
     mlflow_worker.start_early(words)
     arguments = prepare(words)
-    if "version" in arguments.flags:
+    if "--version" in arguments.flags:
         print(f"trtflow {trtflow.__version__}")
-    elif "cfg" in arguments.flags:
-        from trtflow.entry.compose import compose
-        from trtflow.entry.job import Job
-        from trtflow.entry.pipelines import to_yaml
+    elif arguments.flags.keys() - {"--multirun"}:
+        from trtflow.entry.hydra_flags import show
 
-        print(to_yaml(Job.of(compose(arguments.overrides), arguments.overrides).config), end="")
-    elif "multirun" in arguments.flags or any(o.startswith("resume=") for o in arguments.overrides):
-        if not trtflow.sweep(words).ok:
-            sys.exit(1)
+        show(arguments)
+    elif arguments.flags or any(word.startswith("resume=") for word in arguments.overrides):
+        _sweep(words)
     else:
-        trtflow.run(words)
+        from trtflow.entry.api import IsSweep
+
+        try:
+            trtflow.run(words)
+        except IsSweep:
+            _sweep(words)
+
+
+def _sweep(words: list[str]) -> None:
+    if not trtflow.sweep(words).ok:
+        sys.exit(1)

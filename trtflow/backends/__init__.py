@@ -1,46 +1,40 @@
-"""What builds engines: TensorRT, or ONNX Runtime as a baseline."""
+"""What builds and runs engines: TensorRT, ONNX Runtime as a baseline, or a package's own."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Protocol
+import functools
 
-from trtflow.artifacts import Context, Library, Plan, Profiles, Settings, Tensor
-from trtflow.backends.options import BuildOptions, Refusal
+from trtflow.artifacts import Manifest
+from trtflow.backends.base import Backend
+from trtflow.config.settings import Machine
+from trtflow.flow.typed import locate
+from trtflow.system.errors import TrtflowError, unknown
 
+__all__ = ["Backend", "create", "file_name", "named"]
 
-class Backend(Protocol):
-    library: Library
-    never: Mapping[str, str]
-    """Operators that it builds in no precision, and why."""
-
-    def lacking(self, precision: str) -> dict[str, str]:
-        """Operators that it is known not to build in this precision, and why."""
-
-    def refusals(self, path: Path, profiles: Profiles, context: Context) -> list[Refusal]:
-        """The nodes that it can't take, as far as a quick trial shows."""
-
-    def parse(self, path: Path, context: Context) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-        """The inputs and outputs as this backend has them. Raises if it can't take the graph."""
-
-    def variations(self) -> list[dict[str, Any]]:
-        """Build settings that can change an engine's speed, for tune to try."""
-
-    def fingerprint(self) -> object:
-        """The code that parses and builds, for cache keys."""
-
-    def target(self, options: BuildOptions) -> object:
-        """What of this machine goes into a build, for the cache key."""
-
-    def build(
-        self, path: Path, profiles: Profiles, options: BuildOptions, folder: Path, context: Context
-    ) -> Plan: ...
+ENTRY_POINTS = "trtflow.backends"
+_BUILT_IN = {
+    "tensorrt": "trtflow.backends.tensorrt.backend.TensorRT",
+    "onnxruntime": "trtflow.backends.onnxruntime.OnnxRuntime",
+}
 
 
-def choose(settings: Settings) -> Backend:
-    if settings.backend == "onnxruntime":
-        from trtflow.backends.onnxruntime import OnnxRuntime
+@functools.cache
+def named(name: str) -> type[Backend]:
+    targets = _BUILT_IN
+    if name not in targets:
+        from importlib import metadata
 
-        return OnnxRuntime()
-    from trtflow.backends.tensorrt.backend import TensorRT
+        targets = {each.name: each.value for each in metadata.entry_points(group=ENTRY_POINTS)}
+        if name not in targets:
+            raise TrtflowError(unknown("backend", name, [*_BUILT_IN, *targets]))
+    backend: type[Backend] = locate(targets[name])
+    return backend
 
-    return TensorRT(settings)
+
+def create(name: str, machine: Machine) -> Backend:
+    return named(name)(machine)
+
+
+def file_name(manifest: Manifest) -> str:
+    """What an engine is called in a run's folder."""
+    name = "model.bundle" if manifest.partition else named(manifest.backend).file_name
+    return f"{name}.enc" if manifest.sealed else name

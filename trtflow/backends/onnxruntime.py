@@ -1,44 +1,34 @@
 """ONNX Runtime as a backend: the engine is the graph itself, run on the CPU."""
 
-from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from trtflow.artifacts import Context, Library, Plan, Profiles, Tensor
-from trtflow.backends.options import BuildOptions, Refusal
-from trtflow.flow.errors import TrtflowError
-from trtflow.graph.facts import facts_of, versions
+from trtflow.artifacts import Context, Library, Manifest, Plan, Profiles
+from trtflow.backends.base import Backend
+from trtflow.backends.options import BuildOptions
+from trtflow.config.precisions import PRECISIONS, precision_named
+from trtflow.graph.cached import facts_of, versions
 
 
-class OnnxRuntime:
-    def __init__(self) -> None:
+class OnnxRuntime(Backend):
+    name = "onnxruntime"
+    file_name = "model.onnx"
+    loader = "trtflow.runtime.cpu.OnnxRuntimeEngine"
+    precisions = tuple(PRECISIONS)
+    precisions_to_tune = ("fp32", "int8", "fp16")
+    hides_overflow = True
+
+    @property
+    def library(self) -> Library:
         found = versions()
-        self.library = Library("onnxruntime", str(found["onnxruntime"] or found["onnxruntime-gpu"]))
-        self.never: Mapping[str, str] = {}
+        return Library(self.name, str(found["onnxruntime"] or found["onnxruntime-gpu"]))
 
-    def lacking(self, precision: str) -> dict[str, str]:
-        return {}
+    @classmethod
+    def requirements(cls, library: Library) -> list[str]:
+        return [f"onnxruntime=={library.version}"]
 
-    def refusals(self, path: Path, profiles: Profiles, context: Context) -> list[Refusal]:
-        return []
-
-    def parse(self, path: Path, context: Context) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-        facts = facts_of(path, context)
-        inputs = [
-            replace(tensor, is_shape_tensor=facts.domains[tensor.name].kind == "shape")
-            for tensor in facts.inputs
-        ]
-        return tuple(inputs), facts.outputs
-
-    def variations(self) -> list[dict[str, Any]]:
-        return []
-
-    def fingerprint(self) -> object:
-        return self.library
-
-    def target(self, options: BuildOptions) -> object:
-        return None
+    @classmethod
+    def triton_backend(cls, manifest: Manifest) -> str:
+        return "onnxruntime"
 
     def build(
         self, path: Path, profiles: Profiles, options: BuildOptions, folder: Path, context: Context
@@ -47,11 +37,9 @@ class OnnxRuntime:
         from trtflow.graph.rounding import with_rounding
         from trtflow.graph.session import Session
 
-        for name in options.given():
-            raise TrtflowError(f"build.{name} is TensorRT's; backend=onnxruntime can't honour it.")
-        # The CPU provider has no bf16 kernels, so such a graph computes in fp32 and rounds.
-        is_bf16 = facts_of(path, context).precision == "bf16"
-        saved = io.save(with_rounding(path) if is_bf16 else io.load(path), folder / "model.onnx")
+        precision = precision_named(facts_of(path, context).precision)
+        model = with_rounding(path) if precision.is_emulated_on_cpu else io.load(path)
+        saved = io.save(model, folder / self.file_name)
         Session(saved, optimize=False)
         weights = tuple(file.name for file in folder.iterdir() if file != saved)
         return Plan(saved, self.library, (), profiles, weights=weights)

@@ -3,13 +3,20 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from hydra.types import RunMode
+
 from trtflow.entry.arguments import prepare
-from trtflow.entry.compose import compose
-from trtflow.entry.job import Job, execute, new_folder
-from trtflow.flow.errors import TrtflowError
+from trtflow.entry.compose import Composer
+from trtflow.entry.folders import exclusively, new_folder
+from trtflow.entry.job import Job, execute
 from trtflow.flow.hooks import Hook
-from trtflow.result import Result, RunFailed
+from trtflow.records.result import Result, RunFailed
+from trtflow.system.errors import TrtflowError
 from trtflow.tracking.hook import MLflowHook
+
+
+class IsSweep(TrtflowError):
+    """The config asks for a sweep."""
 
 
 def run(
@@ -23,10 +30,16 @@ def run(
     arguments = prepare(overrides)
     if arguments.flags:
         raise TrtflowError("trtflow.run takes no flags. For -m, call trtflow.sweep.")
-    job = Job.of(compose(arguments.overrides), arguments.overrides)
+    composer = Composer()
+    if composer.unchecked(arguments.overrides).hydra.mode == RunMode.MULTIRUN:
+        raise IsSweep("this config sets hydra.mode=MULTIRUN. Call trtflow.sweep.")
+    composed = composer(arguments.overrides)
+    job = Job.of(composed.tree, arguments.overrides)
     if job.settings.resume:
         raise TrtflowError("to resume, call trtflow.sweep.")
-    return run_job(job, new_folder(job.settings.output_dir), quiet=quiet, hooks=hooks)
+    folder = new_folder(composed.folder("run"), job.settings)
+    with exclusively(folder), composed.environment():
+        return run_job(job, folder, quiet=quiet, hooks=hooks)
 
 
 def run_job(job: Job, folder: Path, *, quiet: bool, hooks: Iterable[Hook] = ()) -> Result:

@@ -2,23 +2,37 @@
 
 import functools
 import re
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from trtflow.flow import secrets
-from trtflow.flow.errors import TrtflowError, unknown
+from trtflow.system import secrets
+from trtflow.system.errors import TrtflowError, unknown
 
-_FLAGS = {
-    "-m": "multirun",
-    "--multirun": "multirun",
-    "-h": "help",
-    "--help": "help",
-    "-c": "cfg",
-    "--cfg": "cfg",
-    "--version": "version",
+_SHORT_FLAGS = {
+    "-m": "--multirun",
+    "-r": "--run",
+    "-h": "--help",
+    "-c": "--cfg",
+    "-p": "--package",
+    "-i": "--info",
+    "-sc": "--shell-completion",
+    "-cp": "--config-path",
+    "-cn": "--config-name",
+    "-cd": "--config-dir",
 }
+_FLAGS = (*_SHORT_FLAGS.values(), "--version", "--resolve", "--hydra-help")
+_CONFIG_FLAGS = ("--config-path", "--config-name", "--config-dir")
+_WITH_A_VALUE = (*_CONFIG_FLAGS, "--package")
+# Flags whose value may be left out; the first is then meant.
+_WITH_A_CHOICE = {
+    "--cfg": ("job", "hydra", "all"),
+    "--info": ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath"),
+}
+_SWEEP_FUNCTION = re.compile(r"(choice|glob|range|interval|sort|shuffle|tag)\(.*\)")
 # Paths, URIs and ids: taken as typed, whatever Hydra's grammar would make of them.
 _TEXT_KEYS = re.compile(
     r"model|engine|run|data|config|pipeline|resume|register|output_dir|baseline"
@@ -29,9 +43,9 @@ _SHAPE_KEYS = re.compile(r"(.*\.)?(shapes\.(min|opt|max)|trt_profile_\w+_shapes)
 
 @dataclass(frozen=True)
 class Arguments:
-    flags: frozenset[str]
+    flags: dict[str, str]
     overrides: tuple[str, ...]
-    """In Hydra's grammar, with secrets hidden."""
+    """In Hydra's grammar, with secrets hidden. Flags that choose config files are among them."""
 
 
 def prepare(words: Iterable[str], *, multirun: bool = False) -> Arguments:
@@ -39,16 +53,61 @@ def prepare(words: Iterable[str], *, multirun: bool = False) -> Arguments:
         raise TrtflowError(
             'pass the overrides as a list, such as ["model=m.onnx", "precision=fp16"]'
         )
-    flags, rest = {"multirun"} if multirun else set(), []
-    for word in map(str, words):
-        if word.startswith("-"):
-            if word not in _FLAGS:
-                hint = "\n  Settings are written as KEY=VALUE, such as model=FILE"
-                raise TrtflowError(unknown("flag", secrets.scrub(word), _FLAGS) + hint)
-            flags.add(_FLAGS[word])
-        elif not (word == "job" and "cfg" in flags):  # Hydra's spelling is --cfg job
+    waiting = deque(map(str, words))
+    flags: dict[str, str] = {"--multirun": ""} if multirun else {}
+    rest = []
+    while waiting:
+        if (word := waiting.popleft()).startswith("-"):
+            flags |= _flag(word, waiting)
+        else:
             rest.append(word)
-    return Arguments(frozenset(flags), tuple(_override(word, "multirun" in flags) for word in rest))
+    flags.pop("--run", None)
+    config = [f"{flag}={flags.pop(flag)}" for flag in _CONFIG_FLAGS if flag in flags]
+    return Arguments(flags, (*config, *(_override(word, "--multirun" in flags) for word in rest)))
+
+
+def _flag(word: str, waiting: deque[str]) -> dict[str, str]:
+    name, _, value = word.partition("=")
+    name = _SHORT_FLAGS.get(name, name)
+    if name not in _FLAGS:
+        hint = "\n  Settings are written as KEY=VALUE, such as model=FILE"
+        raise TrtflowError(unknown("flag", secrets.scrub(word), _FLAGS) + hint)
+    if name in _WITH_A_VALUE and not value:
+        if not waiting:
+            raise TrtflowError(f"{name} needs a value.")
+        value = waiting.popleft()
+    if choices := _WITH_A_CHOICE.get(name):
+        value = value or (waiting.popleft() if waiting and waiting[0] in choices else choices[0])
+        if value not in choices:
+            raise TrtflowError(unknown(f"value of {name}", value, choices))
+    return {name: value}
+
+
+def is_flag(word: str) -> bool:
+    return word.startswith("--")
+
+
+def is_sweep(word: str) -> bool:
+    return not is_flag(word) and bool(parse(word).is_sweep_override())
+
+
+def key_of(word: str) -> str:
+    return word.partition("=")[0].lstrip("+~")
+
+
+def first_values(words: Iterable[str]) -> list[str]:
+    """Each sweep's first value; a sweep that can't list its values is left out."""
+    fixed = []
+    for word in words:
+        if not is_sweep(word):
+            fixed.append(word)
+        elif parse(word).is_discrete_sweep() and not is_glob(word):
+            fixed += [f"{key_of(word)}={v}" for v in islice(parse(word).sweep_string_iterator(), 1)]
+    return fixed
+
+
+def is_glob(word: str) -> bool:
+    return word.partition("=")[2].startswith("glob(")
 
 
 def _override(word: str, multirun: bool) -> str:
@@ -73,6 +132,8 @@ def _override(word: str, multirun: bool) -> str:
         raise TrtflowError(f"{name}= has no value. Give it one, or leave it out.")
     if text == "null":
         return f"{key}=null"
+    if multirun and _SWEEP_FUNCTION.fullmatch(text) and _parses(word) and not _exists(text):
+        return f"{key}={text}"
     if _SHAPE_KEYS.fullmatch(name):
         lists = re.split(r"(?<=[\dr])\],\[", text[1:-1]) if text[:1] + text[-1:] == "[]" else [text]
         return f"{key}={','.join(map(quote, lists))}"
@@ -83,7 +144,8 @@ def _override(word: str, multirun: bool) -> str:
         if text.count("[") != text.count("]") and text.startswith("["):
             raise TrtflowError(f'cannot read "{name}={hidden}": a bracket is not closed.')
         several = multirun and name != "run" and not _exists(text)
-        return f"{key}={','.join(map(quote, hidden.split(',') if several else [hidden]))}"
+        values = hidden.split(",") if several else [hidden]
+        return f"{key}={','.join(quote(v, interpolates=name.startswith('hydra.')) for v in values)}"
     return f"{key}={text}"
 
 
@@ -91,7 +153,7 @@ def _hidden_inside(parsed: Any, text: str, name: str) -> str:
     """The text of a list, a mapping or a sweep, without the secrets among its values."""
     values = [*parsed.sweep_iterator(_plain)] if parsed.is_sweep_override() else [parsed.value()]
     hidden = secrets.hide(values, name)
-    return text if hidden == values else ",".join(map(_spell, hidden))
+    return text if hidden == values else ",".join(map(spell_value, hidden))
 
 
 def _plain(element: Any) -> Any:
@@ -105,12 +167,12 @@ def _plain(element: Any) -> Any:
     return element.text if isinstance(element, QuotedString) else element
 
 
-def _spell(value: Any) -> str:
+def spell_value(value: Any) -> str:
     """In Hydra's grammar."""
     if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{_spell(item)}" for name, item in value.items()) + "}"
+        return "{" + ",".join(f"{name}:{spell_value(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_spell, value)) + "]"
+        return "[" + ",".join(map(spell_value, value)) + "]"
     if isinstance(value, str):
         return quote(value, interpolates=True)
     return "null" if value is None else str(value)
@@ -157,7 +219,7 @@ def _parses(override: str) -> bool:
 def as_typed(override: str) -> str:
     """The plainest word that `prepare` turns into this override."""
     key, _, text = override.partition("=")
-    if text.startswith("'") and not parse(override).is_sweep_override():
+    if text.startswith("'") and not (is_flag(override) or is_sweep(override)):
         plain = f"{key}={parse(override).value()}"
         if _override(plain, multirun=False) == override:
             return plain

@@ -1,79 +1,187 @@
-"""From overrides to one config: pipeline, experiment, `config=` file, then the command line."""
+"""From overrides to one config.
 
-import copy
+Hydra merges the files. The command line's values are set afterwards, as its `++KEY=VALUE` would set
+them, so that the variants of a sweep can share one composition.
+"""
+
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobRuntime, setup_globals
-from hydra.errors import HydraException
-from hydra.types import RunMode
+from hydra.core.utils import env_override
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trtflow import provider_options
-from trtflow.entry.arguments import literal, parse
-from trtflow.entry.pipelines import Tree, merge, read_pipeline, read_yaml, shipped
-from trtflow.entry.pipelines import known as known_pipelines
-from trtflow.flow import secrets
-from trtflow.flow.errors import TrtflowError, unknown
-from trtflow.flow.typed import leaves, locate, settings_of
-from trtflow.manifest import to_json
-from trtflow.settings import Settings
+from trtflow.config import provider_options
+from trtflow.entry import other_keys
+from trtflow.entry.arguments import (
+    as_typed,
+    first_values,
+    is_flag,
+    is_sweep,
+    key_of,
+    literal,
+    parse,
+)
+from trtflow.entry.choices import Choices, split
+from trtflow.entry.hydra_files import Files, own_hydra
+from trtflow.entry.layers import OWN_KEYS, default_settings, folded
+from trtflow.entry.yaml_files import Tree, merge, nested, read_yaml
+from trtflow.system import secrets
+from trtflow.system.errors import TrtflowError, unknown
 
-ROOT = "trtflow"
-_OWN = tuple(settings_of(Settings))
-
-
-@functools.cache
-def loader() -> ConfigLoaderImpl:
-    """Our own, not Hydra's global one, which may be serving the user's application."""
-    return ConfigLoaderImpl(create_config_search_path(str(shipped("conf"))))
-
-
-def is_hydras(override: str) -> bool:
-    return override.lstrip("+~").startswith(("hydra.", "hydra/", "experiment="))
+_DATED = "${output_dir}/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 
 
-@functools.lru_cache(maxsize=16)
-def hydra_config(overrides: tuple[str, ...]) -> DictConfig:
-    """What Hydra itself composes: its groups, such as experiments and launchers."""
-    try:
-        return loader().load_configuration(ROOT, list(overrides), RunMode.RUN)
-    except HydraException as error:
-        raise TrtflowError(str(error).partition("Config search path")[0].strip()) from None
+@dataclass(frozen=True)
+class Composed:
+    """What the user has `given`, and Hydra's own config, which the variants of a sweep share."""
+
+    given: Tree
+    hydra: DictConfig
+    overrides: tuple[str, ...]
+
+    @functools.cached_property
+    def tree(self) -> Tree:
+        """With interpolations resolved and secrets hidden. Stages' defaults are not in it."""
+        tree = merge(default_settings(), {k: v for k, v in self.given.items() if k in OWN_KEYS})
+        if re.search(r"\$\{|'\?\?\?'", repr(tree)):
+            tree = self.resolved(*tree)
+        hidden: Tree = secrets.hide(tree)
+        return hidden
+
+    def whole(self) -> DictConfig:
+        """A new config as a Hydra application has it, with `hydra` in it."""
+        short = {
+            name: f"${{stages.{name}}}" for name in self.given["stages"] if str(name).isidentifier()
+        }
+        config = OmegaConf.create(short | merge(default_settings(), self.given))
+        config.hydra = self.hydra
+        own = [o for o in self.overrides if not (is_flag(o) or key_of(o).startswith("hydra"))]
+        naming = config.hydra.job.config.override_dirname
+        named = (as_typed(each) for each in own if key_of(each) not in naming.exclude_keys)
+        config.hydra.job.override_dirname = naming.item_sep.join(
+            sorted(each.replace("=", naming.kv_sep, 1).replace("${", "") for each in named)
+        )
+        return config
+
+    def resolved(self, *keys: str) -> Tree:
+        config, values = self.whole(), {}
+        with own_hydra():
+            HydraConfig.instance().set_config(config)
+            try:
+                for key in keys:
+                    value = OmegaConf.select(config, key, throw_on_missing=True)
+                    if OmegaConf.is_config(value):
+                        value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+                    values[key] = value
+            except OmegaConfBaseException as error:
+                problem = str(error).splitlines()[0]
+                raise TrtflowError(f"{error.full_key or key}: {problem}") from None
+        return values
+
+    def environment(self) -> AbstractContextManager[None]:
+        """With the variables of `hydra.job.env_set`."""
+        key = "hydra.job.env_set"
+        variables = self.resolved(key)[key] if self.hydra.job.env_set else {}
+        return env_override({name: str(value) for name, value in variables.items()})
+
+    def folder(self, kind: str) -> Path | None:
+        """`hydra.run.dir` or `hydra.sweep.dir`, if the user has set it."""
+        asked: Any = OmegaConf.to_container(self.hydra[kind])
+        if asked["dir"] == _DATED:
+            return None
+        key = f"hydra.{kind}.dir"
+        return Path(str(self.resolved(key)[key])).expanduser().absolute()
+
+
+class Composer:
+    """It reads each file once, so make a new one for each command."""
+
+    def __init__(self) -> None:
+        self._composed: dict[Choices, tuple[Tree, DictConfig, Files]] = {}
+
+    def _from_files(self, choices: Choices) -> tuple[Tree, DictConfig, Files]:
+        if choices not in self._composed:
+            config, _ = choices.compose()
+            _refuse_what_would_be_ignored(config.hydra)
+            tree: Any = OmegaConf.to_container(config)
+            del tree["hydra"]
+            tree["pipeline"] = tree.get("pipeline") or unquote(
+                config.hydra.runtime.choices.pipeline
+            )
+            self._composed[choices] = folded(tree), config.hydra, choices.files
+        return self._composed[choices]
+
+    def unchecked(self, overrides: Sequence[str]) -> Composed:
+        """With any keys at all. Of a sweep, it is the first variant."""
+        choices, values = split(overrides := first_values(overrides))
+        tree, hydra, _ = self._from_files(choices)
+        config = OmegaConf.create(tree)
+        for word in values:
+            _set(config, word)
+        changed: Any = OmegaConf.to_container(config)
+        return Composed(folded(changed), hydra, tuple(overrides))
+
+    def __call__(self, overrides: Sequence[str]) -> Composed:
+        for word in filter(is_sweep, overrides):
+            raise TrtflowError(
+                f"{word} has several values. To sweep over them, add -m; "
+                "for one list, put them in brackets."
+            )
+        composed = self.unchecked(overrides)
+        choices, values = split(overrides)
+        from_files, _, files = self._from_files(choices)
+        other_keys.check(composed.given, from_files, list(map(key_of, values)), files)
+        return replace(composed, given=_with_provider_options(composed.given))
 
 
 def compose(overrides: Sequence[str]) -> Tree:
-    """A plain tree with interpolations resolved and secrets hidden. Stages' defaults are not in it."""
-    parsed = [parse(override) for override in overrides if not is_hydras(override)]
-    for each in parsed:
-        if each.is_sweep_override():
-            raise TrtflowError(
-                f"{each.input_line} has several values. To sweep over them, add -m; "
-                "for one list, put them in brackets."
-            )
-    typed = {each.key_or_group: each.value() for each in parsed if not each.is_delete()}
-    layers = []
-    if groups := tuple(filter(is_hydras, overrides)):
-        composed: Any = OmegaConf.to_container(hydra_config(groups))
-        layers.append({key: value for key, value in composed.items() if key != "hydra"})
-    if file := typed.get("config"):
-        layers.append(read_yaml(Path(literal(file)).expanduser()))
-    named = [layer["pipeline"] for layer in (*layers, typed) if layer.get("pipeline")]
-    layers[:0] = read_pipeline(literal(str(named[-1])) if named else "default")
+    return Composer()(overrides).tree
 
-    tree: Tree = {"stages": {}}
-    for layer in layers:
-        tree = _apply(tree, layer)
-    for each in parsed:
-        tree = _override(tree, each)
-    return secrets.hide(_resolve(merge(_defaults(), _with_provider_options(tree))))
+
+def _refuse_what_would_be_ignored(hydra: DictConfig) -> None:
+    sweep: Any = OmegaConf.to_container(hydra.sweep)
+    if hydra.job.chdir:
+        raise TrtflowError("hydra.job.chdir can't be true: paths start from the working folder.")
+    if hydra.callbacks:
+        raise TrtflowError(
+            "hydra.callbacks are not called. Write a stage, or a hook for trtflow.run."
+        )
+    if sweep["subdir"] != "${hydra.job.num}":
+        raise TrtflowError(
+            "hydra.sweep.subdir can't be set: resume finds variants by their number."
+        )
+
+
+def _set(config: DictConfig, word: str) -> None:
+    override, key = parse(word), key_of(word)
+    first, _, rest = key.partition(".")
+    if first not in OWN_KEYS and config.stages.get(first):
+        key = f"stages.{key}"
+    # A dimension's name may hold a dot.
+    parent, name = ("dims", rest) if first == "dims" and rest else key.rpartition(".")[::2]
+    try:
+        if not override.is_delete():
+            value = override.value()
+            key, value = ("dims", {name: value}) if parent == "dims" else (key, value)
+            OmegaConf.update(config, key, value, force_add=True)
+            return
+        section = OmegaConf.select(config, parent, default={})
+        if name not in list(section):
+            raise TrtflowError(f"cannot drop {key}: {unknown('name', name, map(str, section))}")
+        if parent == "stages":
+            section[name] = None  # so that the saved config drops it too
+        else:
+            del section[name]
+    except (OmegaConfBaseException, LookupError, TypeError, ValueError) as error:
+        raise TrtflowError(f"cannot set {key}: {str(error).splitlines()[0]}") from None
 
 
 def _with_provider_options(tree: Tree) -> Tree:
@@ -83,9 +191,23 @@ def _with_provider_options(tree: Tree) -> Tree:
         raise TrtflowError("`ort` holds options, as in +ort.NAME=VALUE. For a file:  ort_file=FILE")
     options = (read_yaml(Path(literal(file)).expanduser()) if file else {}) | dict(typed)
 
+    def place(key: str) -> str:
+        """A stage's setting belongs to whichever stage has it."""
+        if not key.startswith("stages."):
+            return key
+        setting = key.rpartition(".")[2]
+        homes = [
+            each
+            for each in other_keys.stage_settings(tree["stages"])
+            if each.endswith(f".{setting}")
+        ]
+        if not homes:
+            raise TrtflowError(f"a provider option sets {key}, but this pipeline lacks that stage.")
+        return key if key.removeprefix("stages.") in homes else f"stages.{homes[0]}"
+
     def current(key: str) -> Any:
         node: Any = tree
-        for step in key.split("."):
+        for step in place(key).split("."):
             node = node.get(step) if isinstance(node, Mapping) else None
         return node
 
@@ -95,105 +217,5 @@ def _with_provider_options(tree: Tree) -> Tree:
             raise TrtflowError(
                 "a stream exists only in its process:  trtflow.load(PATH, ort={...})"
             )
-        if key.startswith("stages.") and not current(key.rpartition(".")[0]):
-            raise TrtflowError(f"a provider option sets {key}, but this pipeline lacks that stage.")
-        for step in reversed(key.split(".")):
-            value = {step: value}
-        result = merge(result, value)
+        result = merge(result, nested({place(key): value}))
     return result
-
-
-@functools.cache
-def _defaults() -> Tree:
-    defaults: Tree = to_json(Settings())
-    return defaults
-
-
-def _apply(tree: Tree, layer: Mapping[str, Any]) -> Tree:
-    """Merge a layer, in which a stage's name stands for `stages.NAME`."""
-    stages = layer.get("stages") or {}
-    # A section whose settings are all commented out means the defaults; only `stages` can drop one.
-    empty = [
-        key
-        for key, value in layer.items()
-        if value is None and _defaults().get(key, {}) is not None
-    ]
-    layer = {key: value for key, value in layer.items() if key not in empty}
-    if not isinstance(stages, Mapping):
-        raise TrtflowError("`stages` must map each stage's name to its `_target_` and settings.")
-    tree = merge(tree, {key: value for key, value in layer.items() if key in _OWN})
-    tree = merge(tree, {"stages": stages})
-    for key, value in layer.items():
-        if key not in _OWN and key != "stages":
-            if not tree["stages"].get(key):
-                raise TrtflowError(_unknown_key(key, tree))
-            tree = merge(tree, {"stages": {key: value}})
-    return tree
-
-
-def _unknown_key(key: str, tree: Tree) -> str:
-    stages = {name: config for name, config in tree["stages"].items() if config}
-    known = [*_OWN, *stages, "stages"]
-    nested = [name for name, _ in leaves(Settings)]
-    for name, config in stages.items():
-        if isinstance(config, Mapping) and "_target_" in config:
-            nested += [f"{name}.{setting}" for setting in settings_of(locate(config["_target_"]))]
-    if homes := [name for name in nested if name.endswith(f".{key}")]:
-        return f'unknown setting "{key}". Did you mean "{homes[0]}"?'
-    if key in known_pipelines(installed=False):
-        return f'"{key}" is a stage of another pipeline. Add:  pipeline={key}'
-    return unknown("setting", key, known)
-
-
-def _override(tree: Tree, override: Any) -> Tree:
-    key: str = override.key_or_group
-    path = key.split(".", 1) if key.startswith("dims.") else key.split(".")
-    if path[0] not in _OWN and path[0] != "stages":
-        if not tree["stages"].get(path[0]):
-            raise TrtflowError(_unknown_key(path[0], tree))
-        path.insert(0, "stages")
-    changed: Tree = _set(tree, path, override, key)
-    return changed
-
-
-def _set(node: Any, path: list[str], override: Any, key: str) -> Any:
-    if not path:
-        value = override.value()
-        return merge(node, value) if isinstance(value, dict) and isinstance(node, dict) else value
-    step, *rest = path
-    if isinstance(node, list):
-        if not step.isdecimal() or int(step) >= len(node):
-            raise TrtflowError(f"{key}: that list has {len(node)} items, counted from 0.")
-        return [
-            _set(item, rest, override, key) if i == int(step) else item
-            for i, item in enumerate(node)
-        ]
-    node = dict(node) if isinstance(node, Mapping) else {}
-    if override.is_delete() and not rest:
-        if step not in node:
-            raise TrtflowError(f"cannot drop {key}: {unknown('name', step, node)}")
-        is_stage = isinstance(node[step], Mapping) and "_target_" in node[step]
-        # A dropped stage stays as null, so that the saved config drops it too.
-        return node | {step: None} if is_stage else {k: v for k, v in node.items() if k != step}
-    return node | {step: _set(node.get(step), rest, override, key)}
-
-
-def _resolve(tree: Tree) -> Tree:
-    if "${" not in repr(tree):
-        return tree
-    setup_globals()
-    try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
-    except OmegaConfBaseException as error:
-        raise TrtflowError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    return resolved
-
-
-@contextmanager
-def untouched_hydra() -> Iterator[None]:
-    """Launchers set Hydra's singletons, which may be serving the user's application."""
-    config, job = HydraConfig.instance().cfg, copy.deepcopy(JobRuntime().conf)
-    try:
-        yield
-    finally:
-        HydraConfig.instance().cfg, JobRuntime().conf = config, job

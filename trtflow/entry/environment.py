@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from trtflow import __version__
-from trtflow.backends import gpu
 from trtflow.flow.digest import installed
-from trtflow.flow.errors import TrtflowError
+from trtflow.system import gpu
+from trtflow.system.errors import TrtflowError
 
 _LIBRARIES = "tensorrt-rtx tensorrt cuda-bindings onnx onnx-ir onnxruntime numpy mlflow hydra-core"
 

@@ -1,13 +1,13 @@
 """One run: checking its config, running its stages, and leaving its record."""
 
 import errno
-import itertools
 import time
 import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 from pydantic_core import to_jsonable_python
 
@@ -23,24 +23,24 @@ from trtflow.artifacts import (
     Status,
     Validation,
 )
-from trtflow.encryption import cipher_for
+from trtflow.config.settings import Settings
 from trtflow.entry.arguments import as_typed
 from trtflow.entry.environment import environment
-from trtflow.entry.pipelines import Tree, to_yaml
 from trtflow.entry.preflight import preflight
 from trtflow.entry.preload import preload
 from trtflow.entry.workspace import named_by, workspace
-from trtflow.flow import files, secrets
-from trtflow.flow.errors import Accident, TrtflowError, describe
+from trtflow.entry.yaml_files import Tree, to_yaml
+from trtflow.flow.context import DataPart
 from trtflow.flow.hooks import Hook
-from trtflow.flow.quiet import Quiet
-from trtflow.flow.runner import Invocation, Outcome, paths_in, run_stages
-from trtflow.flow.stage import Stage
+from trtflow.flow.runner import Invocation, Outcome, paths_in, run_prechecks, run_stages
 from trtflow.flow.typed import check
-from trtflow.flow.wiring import wire
-from trtflow.manifest import settle, to_json
-from trtflow.result import EngineFile, Failure, NetworkRecord, Result
-from trtflow.settings import Settings
+from trtflow.flow.wiring import Pipeline, wire
+from trtflow.records.encryption import cipher_for
+from trtflow.records.manifest import settle, to_json
+from trtflow.records.result import EngineFile, Failure, NetworkRecord, Result
+from trtflow.system import files, secrets
+from trtflow.system.errors import TransientError, TrtflowError, describe
+from trtflow.system.timing_lock import TimingLock
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,19 @@ class Job:
     config: Tree
     overrides: tuple[str, ...]
     settings: Settings
-    stages: tuple[Stage, ...]
+    stages: Pipeline
 
     @classmethod
     def of(cls, tree: Tree, overrides: Sequence[str]) -> "Job":
         settings = settings_from(tree)
         stages = wire(tree["stages"], given=(Settings, Context, Invocation))
-        preflight(settings, stages)
+        if (part := tree.get("data_part", "all")) not in get_args(DataPart):
+            raise TrtflowError(f"data_part={part!r}: it is all, search or holdout.")
+        try:
+            preflight(settings, stages)
+            run_prechecks(stages.prechecks, {Settings: settings})
+        except TrtflowError as error:
+            raise TrtflowError(stages.in_its_names(str(error))) from None
         configs = dict(tree["stages"])
         for stage in stages:  # with the defaults filled in, and the user's secrets still hidden
             typed = secrets.hide(
@@ -65,7 +71,9 @@ class Job:
             numbers = {key: value for key, value in typed.items() if isinstance(value, int | float)}
             configs[stage.name] = {"_target_": None} | typed | configs[stage.name] | numbers
         config = to_json(settings) | {"stages": configs}
-        return cls(config, tuple(map(as_typed, overrides)), settings, tuple(stages))
+        if part != "all":  # a tuning trial's
+            config["data_part"] = part
+        return cls(config, tuple(map(as_typed, overrides)), settings, stages)
 
     def file_hashes(self) -> dict[str, str | None]:
         """Of the files that its stages' settings name, but for those that hold a secret."""
@@ -80,24 +88,14 @@ class Job:
 
 
 def settings_from(tree: Tree) -> Settings:
-    return Settings(**check(Settings, {key: tree[key] for key in tree if key != "stages"}))
+    return Settings(
+        **check(Settings, {key: tree[key] for key in tree if key not in ("stages", "data_part")})
+    )
 
 
-def new_folder(output_dir: Path) -> Path:
-    day = output_dir.absolute() / time.strftime("%Y-%m-%d")
-    day.mkdir(parents=True, exist_ok=True)
-    now = time.strftime("%H-%M-%S")
-    for number in itertools.count(1):
-        folder = day / (now if number == 1 else f"{now}-{number}")
-        try:
-            folder.mkdir()
-            break
-        except FileExistsError:
-            continue
-    return folder
-
-
-def execute(job: Job, folder: Path, hooks: Sequence[Hook], quiet: Quiet | None = None) -> Result:
+def execute(
+    job: Job, folder: Path, hooks: Sequence[Hook], timing_lock: TimingLock | None = None
+) -> Result:
     settings, started = job.settings, time.time()
     files.write_text(folder / ".hydra" / "config.yaml", to_yaml(job.config))
     files.write_text(folder / ".hydra" / "overrides.yaml", to_yaml(job.overrides))
@@ -105,15 +103,15 @@ def execute(job: Job, folder: Path, hooks: Sequence[Hook], quiet: Quiet | None =
     with workspace(settings, folder, encrypts=encrypts) as cache:
         for hook in hooks:
             hook.run_started(folder, job.config)
-        context = Context(folder, cache, hooks, quiet, lambda: preload(settings, job.stages))
-        context.named_by = named_by
+        context = Context(folder, cache, hooks, timing_lock, lambda: preload(settings, job.stages))
+        context.named_by, context.data_part = named_by, job.config.get("data_part", "all")
         hashes = job.file_hashes()
-        with quiet.working() if quiet else nullcontext():
+        with timing_lock.working() if timing_lock else nullcontext():
             outcome = run_stages(
-                job.stages, context, [settings, Invocation(job.config, job.overrides)]
+                job.stages, context, [settings, Invocation(job.config, job.overrides, job.stages)]
             )
         result = replace(
-            _result(outcome, context),
+            _result(outcome, context, job.stages),
             started=started,
             seconds=round(time.time() - started, 3),
             overrides=job.overrides,
@@ -133,11 +131,15 @@ def execute(job: Job, folder: Path, hooks: Sequence[Hook], quiet: Quiet | None =
     return Result.read(folder)
 
 
-def _result(outcome: Outcome, context: Context) -> Result:
+def _result(outcome: Outcome, context: Context, stages: Pipeline) -> Result:
     engine, validation, network = outcome.get(Engine), outcome.get(Validation), outcome.get(Network)
     failure = _failure(outcome, context.folder)
     if validation and not validation.passed and not failure:  # a user's own stage may only say so
-        failure = Failure("validate", "the engine does not match the model.")
+        validator = stages.giving(Validation)
+        failure = Failure(
+            validator.name if validator else "", "the engine does not match the model."
+        )
+    failure = failure and replace(failure, message=stages.in_its_names(failure.message))
     engine = engine and engine.judged(validation)
     status: Status = "failed" if failure else engine.manifest.status if engine else "unverified"
     if engine and engine.path.is_relative_to(context.folder):
@@ -161,7 +163,7 @@ def _result(outcome: Outcome, context: Context) -> Result:
         description=outcome.get(Description),
         recipe=recipe.config if (recipe := outcome.get(Recipe)) else None,
         metrics=context.metrics,
-        warnings=tuple(map(secrets.scrub, context.warnings)),
+        warnings=tuple(stages.in_its_names(secrets.scrub(text)) for text in context.warnings),
     )
     if engine is None:
         return result
@@ -189,7 +191,9 @@ def _failure(outcome: Outcome, folder: Path) -> Failure | None:
         log = folder / "traceback.log"
         files.write_text(log, secrets.scrub("".join(traceback.format_exception(error))))
         message += f"\n  Where it happened: {log}"
-    return Failure(stage, message, transient=isinstance(error, Accident | OSError | MemoryError))
+    return Failure(
+        stage, message, transient=isinstance(error, TransientError | OSError | MemoryError)
+    )
 
 
 def explain(error: BaseException) -> str:

@@ -5,22 +5,20 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
+from trtflow import backends
 from trtflow.artifacts import Benchmark, Plan, Settings, Validation
-from trtflow.backends import gpu
-from trtflow.flow.errors import TrtflowError
 from trtflow.flow.stage import Stage
+from trtflow.system import gpu
+from trtflow.system.errors import TrtflowError
 
 
 def preload(settings: Settings, stages: Sequence[Stage]) -> None:
-    if settings.backend != "tensorrt":
-        return
     given = {kind for stage in stages for kind in stage.gives}
     with suppress(TrtflowError):  # the stage that needs it says what is wrong
+        backend = backends.create(settings.backend, settings.machine)
         if Plan in given:
-            from trtflow.backends.tensorrt.backend import TensorRT
-
-            TensorRT(settings).start_builder()
-        if given & {Validation, Benchmark} and (found := gpu.find(settings.device)):
+            backend.start()
+        if given & {Validation, Benchmark} and (found := backend.device):
             # Imported here: two threads that import at once can deadlock.
             importlib.import_module("trtflow.runtime.cuda")
             threading.Thread(target=_open, args=[found]).start()

@@ -6,23 +6,26 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trtflow.entry.pipelines import known, merge, read_pipeline, shipped
+from trtflow.config.settings import Settings
+from trtflow.entry.pipelines import chain, known, shipped
+from trtflow.entry.yaml_files import merge, nested, read_yaml
 from trtflow.flow.typed import REQUIRED, Setting, leaves, locate
-from trtflow.settings import Settings
 
 _USAGE = """\
 Turn an ONNX model into a verified, timed TensorRT engine, recorded in MLflow.
 
-usage: python -m trtflow [-m] [--cfg] [--version] [KEY=VALUE ...]
+usage: python -m trtflow [FLAG ...] [KEY=VALUE ...]
 
   python -m trtflow                                     a small built-in model
   python -m trtflow model=m.onnx '+dims.batch=[1,8,32]' precision=fp16
   python -m trtflow -m model=m.onnx precision=fp32,fp16 +dims.batch=1,8,32
   python -m trtflow pipeline=verify --help              another pipeline's settings
 
-  -m               sweep over every combination of comma-separated values
-  --cfg            print the composed config, and run nothing
-  '~stages.NAME'   drop a stage;  +stages.NAME._target_=module.function  adds one"""
+  -m                  sweep over every combination of comma-separated values
+  --cfg               print the composed config, and run nothing;  --info  says where it came from
+  --config-name NAME  start from conf/NAME.yaml;  --config-path, --config-dir  look in another folder
+  --hydra-help        Hydra's other flags;  --version
+  '~stages.NAME'      drop a stage;  +stages.NAME._target_=module.function  adds one"""
 
 
 def _default(setting: Setting) -> str:
@@ -34,10 +37,10 @@ def _default(setting: Setting) -> str:
 
 def _stages(pipeline: str) -> Iterator[tuple[str, Any]]:
     tree: dict[str, Any] = {}
-    for layer in read_pipeline(pipeline):
-        tree = merge(tree, layer)
+    for file in chain(pipeline, [Path("conf")]):
+        tree = merge(tree, nested(read_yaml(file)))
     for name, config in (tree.get("stages") or {}).items():
-        if config:
+        if config and "_target_" in config:
             yield name, locate(config["_target_"])
 
 
@@ -58,7 +61,12 @@ def help_text(words: list[str]) -> str:
 
     named = [word.partition("=")[2] for word in words if word.startswith("pipeline=")]
     lines = [_USAGE, "", "pipelines:"]
-    lines += [f"  {name:<10} {_purpose(path)}" for name, path in known(installed=False).items()]
+    lines += [f"  {name:<10} {_purpose(path)}" for name, path in known([Path("conf")]).items()]
+    groups: dict[str, list[str]] = {}
+    for file in sorted(Path("conf").glob("*/**/*.yaml")):
+        groups.setdefault(file.parent.relative_to("conf").as_posix(), []).append(file.stem)
+    if groups:
+        lines += ["", "config groups:", *(f"  {k:<10} {', '.join(v)}" for k, v in groups.items())]
     lines += ["", "settings:", *rows(Settings)]
     for name, function in _stages(named[-1] if named else "default"):
         lines += ["", f"{name}: {_summary(function)}", *rows(function, f"{name}.")]
@@ -76,7 +84,14 @@ def markdown() -> str:
     lines = [
         "# Settings",
         "",
-        "Made from the code by `python -m trtflow.entry.reference > docs/settings.md`.",
+        "Every setting, for look-up. Give one as `KEY=VALUE`, or in a [config file](configuring.md).",
+        "This prints the same for the default pipeline:",
+        "",
+        "```sh",
+        "python -m trtflow --help",
+        "```",
+        "",
+        "The page is made from the code by `python -m trtflow.entry.reference > docs/settings.md`.",
     ]
     lines += [
         *table(Settings),

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trtflow import lookup
-from trtflow.flow import worker
+from trtflow.config.settings import Settings
 from trtflow.flow.cache import Cache
 from trtflow.flow.context import Context
-from trtflow.graph.facts import content_hash
-from trtflow.settings import Settings
+from trtflow.graph.cached import content_hash
+from trtflow.sources.models import find_model
+from trtflow.system import worker
 
 _MEMORY, _ROOM = Path("/dev/shm"), 4e9
 
@@ -28,7 +28,7 @@ def workspace(settings: Settings, folder: Path, *, encrypts: bool) -> Iterator[C
     home = _MEMORY / f"trtflow-{getpass.getuser()}" if in_memory else folder / ".work"
     with Cache(home, 0, enabled=False) as cache, worker.Worker() as janitor:
         cache.scratch.chmod(0o700)
-        janitor.call("trtflow.flow.worker.remove_if_orphaned", cache.scratch)
+        janitor.call("trtflow.system.worker.remove_if_orphaned", cache.scratch)
         yield cache
 
 
@@ -38,8 +38,8 @@ def named_by(item: object, context: Context) -> object:
         return content_hash(item, context)
     if not isinstance(item, Settings):
         return None
-    from trtflow.measure.data import data_of
+    from trtflow.samples.data import data_of
 
-    model = item.model and lookup.find_model(item.model, item, context)
+    model = item.model and find_model(item.model, item.store, context)
     others = [Path(text).expanduser() for text in (item.engine, item.run, item.baseline) if text]
-    return model, data_of(item, context), others
+    return model, data_of(item.data, context), context.data_part, others

@@ -18,7 +18,7 @@ from typing import Any, Self, TypeVar
 
 from filelock import FileLock, Timeout
 
-from trtflow.flow.files import files_under, link, sha256
+from trtflow.system.files import files_under, link, sha256
 
 T = TypeVar("T")
 LOOSE = "loose"

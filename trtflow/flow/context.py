@@ -4,16 +4,17 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from trtflow.flow import files
 from trtflow.flow.cache import Cache
 from trtflow.flow.digest import digest
-from trtflow.flow.errors import Accident
 from trtflow.flow.hooks import Hook
-from trtflow.flow.quiet import Quiet
+from trtflow.system import files
+from trtflow.system.errors import TransientError
+from trtflow.system.timing_lock import TimingLock
 
 T = TypeVar("T")
+DataPart = Literal["all", "search", "holdout"]
 
 
 @dataclass
@@ -23,8 +24,10 @@ class Context:
     folder: Path
     cache: Cache
     hooks: Sequence[Hook] = ()
-    quiet: Quiet | None = None
+    timing_lock: TimingLock | None = None
     on_first_miss: Callable[[], None] = lambda: None
+    data_part: DataPart = "all"
+    """Tuning's trials see the "search" samples; its winner is validated on the "holdout" ones."""
     warnings: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     cache_hits: list[bool] = field(default_factory=list)
@@ -76,7 +79,7 @@ class Context:
     def _require_unchanged(self, paths: Iterable[Path] | None) -> None:
         for path in list(self._watched) if paths is None else paths:
             if path in self._watched and self._watched[path].has_changed():
-                raise Accident(f"{path} changed while this run was reading it. Run it again.")
+                raise TransientError(f"{path} changed while this run was reading it. Run it again.")
 
     def once(self, key: object, make: Callable[[], T]) -> T:
         """`make()`, computed once in this run, whichever stage asks first."""
@@ -86,7 +89,7 @@ class Context:
 
     def alone(self) -> AbstractContextManager[None]:
         """Around a timing: the sweep's other variants on this machine pause."""
-        return self.quiet.alone() if self.quiet else nullcontext()
+        return self.timing_lock.alone() if self.timing_lock else nullcontext()
 
     def progress(self, text: str) -> None:
         for hook in self.hooks:

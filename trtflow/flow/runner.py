@@ -2,15 +2,16 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trtflow.flow.context import Context
-from trtflow.flow.errors import Rejected, TrtflowError
 from trtflow.flow.hooks import StageRecord
 from trtflow.flow.stage import Skipped, Stage, typed_settings
+from trtflow.flow.wiring import Pipeline
+from trtflow.system.errors import Rejected, TrtflowError
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ class Invocation:
 
     config: dict[str, Any]
     overrides: tuple[str, ...]
+    stages: Pipeline
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,20 @@ class Outcome:
         return self.artifacts.get(kind)
 
 
-def run_stages(stages: Sequence[Stage], context: Context, given: Iterable[object]) -> Outcome:
+def run_prechecks(checks: Iterable[Stage], artifacts: Mapping[type, Any]) -> list[Stage]:
+    """Run those whose artifacts exist, and return the others."""
+    waiting = []
+    for check in checks:
+        if all(need.kind in artifacts for need in check.takes):
+            check.function(*(artifacts[need.kind] for need in check.takes), **check.settings)
+        else:
+            waiting.append(check)
+    return waiting
+
+
+def run_stages(stages: Pipeline, context: Context, given: Iterable[object]) -> Outcome:
     outcome = Outcome({type(artifact): artifact for artifact in (context, *given)})
+    prechecks = stages.prechecks
     for stage in stages:
         if outcome.error is not None:
             outcome.records.append(StageRecord(stage.name, "skipped", 0, "an earlier stage failed"))
@@ -55,6 +69,7 @@ def run_stages(stages: Sequence[Stage], context: Context, given: Iterable[object
         context.cache_hits.clear()
         try:
             _run(stage, context, outcome.artifacts)
+            prechecks = run_prechecks(prechecks, outcome.artifacts)
             reused = context.cache_hits and all(context.cache_hits)
             record = StageRecord(stage.name, "cached" if reused else "done", 0)
         except Skipped as reason:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trtflow.flow import secrets
-from trtflow.flow.errors import TrtflowError
-from trtflow.flow.typed import check, locate
+from trtflow.flow.typed import check, locate, settings_of
+from trtflow.system import secrets
+from trtflow.system.errors import TrtflowError
 
+F = typing.TypeVar("F", bound=Callable[..., Any])
 RESERVED = ("_target_", "after", "before", "cache")
 
 
@@ -32,28 +33,57 @@ class Stage:
     gives: tuple[type, ...]
     settings: Mapping[str, Any]
     cache: bool = False
+    prechecks: tuple["Stage", ...] = ()
 
     @classmethod
     def from_config(cls, name: str, config: Mapping[str, Any]) -> "Stage":
         function = locate(str(config["_target_"]))
-        try:
-            hints = typing.get_type_hints(function)
-        except NameError as error:
-            raise TrtflowError(f"stages.{name}: cannot read an annotation: {error}") from None
-        takes = []
-        for parameter in inspect.signature(function).parameters.values():
-            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
-                kinds = _kinds(hints.get(parameter.name))
-                if len(kinds) != 1 or kinds[0].__module__ in ("builtins", "pathlib"):
-                    raise TrtflowError(
-                        f'stages.{name}: parameter "{parameter.name}" is not an artifact.\n'
-                        "  Annotate it with the artifact that it takes, such as Engine, or put it"
-                        " after `*` to make it a setting."
-                    )
-                takes.append(Need(kinds[0], type(None) in typing.get_args(hints[parameter.name])))
+        takes = _takes(name, function)
         settings = typed_settings(name, function, config)
-        gives = _kinds(hints.get("return"))
-        return cls(name, function, tuple(takes), gives, settings, config.get("cache") is True)
+        gives = _kinds(typing.get_type_hints(function).get("return"))
+        prechecks = tuple(
+            cls(
+                name,
+                check,
+                _takes(name, check),
+                (),
+                {key: settings[key] for key in settings_of(check)},
+            )
+            for check in getattr(function, "prechecks", ())
+        )
+        return cls(name, function, takes, gives, settings, config.get("cache") is True, prechecks)
+
+
+def prechecked(*checks: Callable[..., None]) -> Callable[[F], F]:
+    """Give a stage checks that run as soon as the artifacts that they take exist.
+
+    They are written like stages, with some of its settings. A mistake then costs no build.
+    """
+
+    def decorate(function: F) -> F:
+        function.prechecks = checks  # type: ignore[attr-defined]
+        return function
+
+    return decorate
+
+
+def _takes(name: str, function: Callable[..., Any]) -> tuple[Need, ...]:
+    try:
+        hints = typing.get_type_hints(function)
+    except NameError as error:
+        raise TrtflowError(f"stages.{name}: cannot read an annotation: {error}") from None
+    takes = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            kinds = _kinds(hints.get(parameter.name))
+            if len(kinds) != 1 or kinds[0].__module__ in ("builtins", "pathlib"):
+                raise TrtflowError(
+                    f'stages.{name}: parameter "{parameter.name}" is not an artifact.\n'
+                    "  Annotate it with the artifact that it takes, such as Engine, or put it"
+                    " after `*` to make it a setting."
+                )
+            takes.append(Need(kinds[0], type(None) in typing.get_args(hints[parameter.name])))
+    return tuple(takes)
 
 
 def typed_settings(

@@ -20,7 +20,7 @@ from pydantic import (
     ValidationError,
 )
 
-from trtflow.flow.errors import TrtflowError, describe, unknown
+from trtflow.system.errors import TrtflowError, describe, unknown
 
 REQUIRED = inspect.Parameter.empty
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
@@ -62,7 +62,10 @@ class Setting:
 
 
 def settings_of(owner: Any) -> dict[str, Setting]:
-    """A dataclass's fields, or a function's keyword-only parameters."""
+    """A dataclass's fields, or a function's keyword-only parameters.
+
+    `**options: Annotated[Any, Options]` stands for the fields of the dataclass `Options`.
+    """
     hints = typing.get_type_hints(owner, include_extras=True)
     settings = {}
     if dataclasses.is_dataclass(owner):
@@ -75,6 +78,10 @@ def settings_of(owner: Any) -> dict[str, Setting]:
         for name, parameter in inspect.signature(owner).parameters.items():
             if parameter.kind is parameter.KEYWORD_ONLY:
                 settings[name] = Setting(name, hints.get(name, Any), parameter.default)
+            elif parameter.kind is parameter.VAR_KEYWORD:
+                notes = getattr(hints.get(name), "__metadata__", ())
+                for options in filter(dataclasses.is_dataclass, notes):
+                    settings |= settings_of(options)
     return settings
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from trtflow.graph.facts import WEIGHTED
 from trtflow.graph.nodes import SHAPE_ONLY, constant, moves, subgraphs, walk
-from trtflow.graph.request import WEIGHTED
 
 CHOOSERS = ("ArgMax", "ArgMin", "TopK")
 COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")

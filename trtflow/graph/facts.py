@@ -1,13 +1,16 @@
 """What is known of an ONNX file. Plain values, so a cached run never has to import ONNX."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from trtflow.artifacts import Context, Shape, Tensor
-from trtflow.flow import files
-from trtflow.flow.digest import digest, installed
-from trtflow.flow.errors import TrtflowError
+from trtflow.artifacts import Shape, Tensor
+
+WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
+"""The operators that are quantized, where one operand is a weight."""
+PRODUCTS = ("MatMul", "Gemm")
+"""Those whose fp16 kernels TensorRT can be told to add up in fp32."""
+Scale = Literal["normal", "small", "unit", "pixels"]
+"""Of random inputs."""
 
 
 @dataclass(frozen=True)
@@ -51,47 +54,3 @@ class Facts:
     @property
     def is_random(self) -> bool:
         return any(operator.startswith("Random") for operator in self.operators)
-
-
-def versions() -> dict[str, str | None]:
-    """The libraries that shape a graph or its reference outputs, for cache keys."""
-    names = ("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy", "ml-dtypes")
-    return {name: installed().get(name) for name in names}
-
-
-def facts_of(path: Path, context: Context) -> Facts:
-    def survey(_: Path) -> Facts:
-        from trtflow.graph.survey import survey
-
-        return survey(path)
-
-    key = ("facts", files.sha256(path))
-    return context.once(key, lambda: context.cached((key, versions()), survey))
-
-
-def content_hash(path: Path, context: Context) -> str:
-    """The hash of a graph with its external weights; without any, the file's own SHA-256."""
-    weights = [weights_file(path, *each) for each in facts_of(path, context).weights.items()]
-    return digest([path, *weights]) if weights else files.sha256(path)
-
-
-def weights_file(model: Path, name: str, size: int = 0) -> Path:
-    path = model.parent / name
-    # A hub's cache links both the model and its weights into one other folder.
-    homes = (model.parent.resolve(), model.resolve().parent)
-    if not any(path.resolve().is_relative_to(home) for home in homes):
-        raise TrtflowError(f'{model} takes weights from "{name}", which is outside its folder.')
-    if not path.is_file():
-        raise TrtflowError(f'{model} keeps its weights in "{name}", which is not beside it.')
-    refuse_lfs_pointer(path)
-    if path.stat().st_size < size:
-        raise TrtflowError(f"{path} is cut short: {path.stat().st_size} of {size} bytes.")
-    return path
-
-
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if b"version https://git-lfs" in file.read(32):
-            raise TrtflowError(
-                f"{path} is a Git LFS pointer, not the file itself.\n  Fetch it:  git lfs pull"
-            )

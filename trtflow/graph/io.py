@@ -11,8 +11,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
-from trtflow.flow.errors import TrtflowError
-from trtflow.graph.facts import refuse_lfs_pointer, weights_file
+from trtflow.graph.weights import refuse_lfs_pointer, weights_file
+from trtflow.system.errors import TrtflowError
 
 _INLINE_LIMIT = 2**29  # protobuf stops at 2 GiB, and needs two more copies to write a file
 

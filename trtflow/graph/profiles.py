@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trtflow.artifacts import CORNERS, Profile, Profiles, Range, Shape, Tensor, spell, spell_shapes
-from trtflow.flow.errors import TrtflowError, unknown
-from trtflow.settings import ProfileSettings, Settings, ShapeText
+from trtflow.config.settings import ProfileSettings, ShapeText
+from trtflow.system.errors import TrtflowError, unknown
 
 Bounds = tuple[int, int, int]
 Suggest = Callable[[Tensor, int], Bounds | None]
@@ -35,16 +35,18 @@ def parse_shapes(text: ShapeText) -> dict[str, Shape]:
 
 
 def resolve(
-    settings: Settings, inputs: Sequence[Tensor], suggest: Suggest = lambda *_: None
+    common: ProfileSettings,
+    inputs: Sequence[Tensor],
+    several: Sequence[ProfileSettings] = (),
+    suggest: Suggest = lambda *_: None,
 ) -> Profiles:
-    """The top-level `dims` and `shapes` hold for every profile that does not set its own."""
-    common = ProfileSettings(settings.dims, settings.shapes)
+    """`common`, the top-level `dims` and `shapes`, holds for each of `several` that sets none."""
     profiles = []
-    for index, asked in enumerate(settings.profiles or [ProfileSettings()]):
+    for index, asked in enumerate(several or [ProfileSettings()]):
         try:
             profiles.append(_profile(asked, common, inputs, suggest))
         except TrtflowError as error:
-            where = f"in profiles.{index}, " if settings.profiles else ""
+            where = f"in profiles.{index}, " if several else ""
             raise TrtflowError(f"{where}{error}") from None
     return Profiles(tuple(profiles))
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from trtflow.flow.errors import CannotRun, Shortage, TrtflowError, lacks_memory
+from trtflow.config.precisions import FP32, precision_named
+from trtflow.system.errors import CannotRun, OutOfResources, TrtflowError, lacks_memory
 
 
 class Session:
@@ -16,7 +17,7 @@ class Session:
         *,
         optimize: bool = True,
         timed: bool = False,
-        precision: str = "fp32",
+        precision: str = FP32,
     ) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = 4
@@ -25,7 +26,7 @@ class Session:
             options.enable_cpu_mem_arena = False
             options.enable_mem_pattern = False
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if precision == "fp8":
+        if (row := precision_named(precision)).is_quantized and not row.on_cpu:
             # Its Q/DQ is taken for int8's: fused into kernels that refuse it, and a Relu is dropped.
             options.add_session_config_entry("session.disable_quant_qdq", "1")
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -50,7 +51,7 @@ class Session:
 def _failure(action: str, error: Exception) -> TrtflowError:
     reason = " ".join(str(error).split())[:600]
     if isinstance(error, MemoryError) or lacks_memory(reason):
-        return Shortage(
+        return OutOfResources(
             f"ONNX Runtime is out of memory. Free some, or use smaller shapes: {reason}"
         )
     return CannotRun(f"ONNX Runtime can't {action} the model: {reason}")

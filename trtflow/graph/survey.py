@@ -8,12 +8,13 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtflow.artifacts import Tensor
-from trtflow.flow.errors import TrtflowError
+from trtflow.config.precisions import PRECISIONS
 from trtflow.graph import io
 from trtflow.graph.dependence import Dependence
 from trtflow.graph.facts import Domain, Facts
 from trtflow.graph.nodes import constant, moves
 from trtflow.graph.shapes import infer_types
+from trtflow.system.errors import TrtflowError
 
 # Inputs whose values set the shape of an operator's output.
 _SIZES = {("Reshape", 1), ("Resize", 3), ("Expand", 1), ("Tile", 1), ("ConstantOfShape", 0)}
@@ -78,17 +79,18 @@ def _precision(model: ir.Model) -> str:
         for node in nodes
         if node.op_type == "DequantizeLinear" and node.inputs[0] is not None
     }
-    if quantized:
-        return "fp8" if ir.DataType.FLOAT8E4M3FN in quantized else "int8"
-    if any(re.fullmatch("QLinear.+|(MatMul|Conv)Integer", node.op_type) for node in nodes):
-        return "int8"
+    is_quantized = bool(quantized) or any(
+        re.fullmatch("QLinear.+|(MatMul|Conv)Integer", node.op_type) for node in nodes
+    )
     computed = {value.dtype for node in nodes if node.op_type != "Cast" for value in node.outputs}
-    computed |= {v.dtype for v in (*model.graph.inputs, *model.graph.outputs)} & {
-        ir.DataType.BFLOAT16
+    # The CPU can't even take such a tensor in or give it out.
+    computed |= {ir.DataType.BFLOAT16} & {
+        v.dtype for v in (*model.graph.inputs, *model.graph.outputs)
     }
-    if ir.DataType.FLOAT16 in computed and ir.DataType.BFLOAT16 not in computed:
-        return "fp16"
-    return "bf16" if ir.DataType.BFLOAT16 in computed else "fp32"
+    rows = [row for row in PRECISIONS.values() if row.is_quantized == is_quantized]
+    types = quantized if is_quantized else computed
+    present = [row for row in rows if ir.DataType[row.onnx_type] in types]
+    return (present[-1] if present else rows[0]).name
 
 
 def _domain(source: ir.Value) -> Domain:

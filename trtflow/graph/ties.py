@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from trtflow.flow.errors import CannotRun
 from trtflow.graph import io
 from trtflow.graph.dependence import CHOOSERS, COMPARISONS, ROUNDERS, Dependence
 from trtflow.graph.session import Session
 from trtflow.graph.shapes import infer_types
+from trtflow.system.errors import CannotRun
 
 Arrays = dict[str, np.ndarray]
 _MOST_RANKS = 16

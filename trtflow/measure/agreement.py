@@ -1,18 +1,16 @@
 """How far two engines of one model are from each other."""
 
-from trtflow.artifacts import Context, Engine, Model, Settings
-from trtflow.measure.cases import cases_for
+from trtflow.artifacts import Engine
+from trtflow.config.settings import Machine
 from trtflow.measure.errors import Tally
 from trtflow.measure.runners import feed, open_engine
 from trtflow.measure.validation import add_outputs
+from trtflow.samples.cases import Cases
 
 
-def disagreement(
-    old: Engine, new: Engine, model: Model, settings: Settings, context: Context
-) -> float:
-    cases = cases_for(model, new.manifest.inputs, new.profiles, settings, context)
-    tallies = [Tally(tensor.name) for tensor in model.outputs]
-    with open_engine(old, settings) as first, open_engine(new, settings) as second:
+def disagreement(old: Engine, new: Engine, cases: Cases, machine: Machine) -> float:
+    tallies = [Tally(tensor.name) for tensor in cases.model.outputs]
+    with open_engine(old, machine) as first, open_engine(new, machine) as second:
         for case in cases:
             inputs = feed(second, case)
             add_outputs(tallies, cases, case, second(inputs), first(inputs))

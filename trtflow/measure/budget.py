@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from trtflow.artifacts import OutputError, Validation
-from trtflow.flow.errors import listed
 from trtflow.flow.typed import locate
+from trtflow.system.errors import listed
 
-TOLERANCES = {"fp32": 0.005, "fp16": 0.01, "bf16": 0.05}
 BESIDE_A_METRIC = 0.25
 """For int8 and fp8, the tolerance of what the metric does not see."""
 _WIDEST_TIE = 0.3

@@ -3,43 +3,48 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trtflow.artifacts import Context, Engine, Model, Settings, Skipped, Validation
-from trtflow.backends import gpu
-from trtflow.flow.errors import CannotRun, Rejected
-from trtflow.graph.facts import facts_of
+from trtflow.artifacts import Context, Engine, Model, Skipped, Validation
+from trtflow.backends import Backend
+from trtflow.backends.onnxruntime import OnnxRuntime
+from trtflow.config.precisions import FP16
+from trtflow.config.settings import Sampling
+from trtflow.graph.cached import facts_of
 from trtflow.measure import runners
 from trtflow.measure.budget import Budget, explanations
-from trtflow.measure.cases import cases_for
-from trtflow.measure.probes import largest_float
+from trtflow.measure.compile_check import require_compiles
 from trtflow.measure.reference import Reference
-from trtflow.measure.trial_run import require_compiles
 from trtflow.measure.validation import Comparison, Runner
+from trtflow.samples.cases import cases_for
+from trtflow.samples.probes import largest_float
+from trtflow.system import gpu
+from trtflow.system.errors import CannotRun, Rejected
 
 
 def check(
     engine: Engine,
     model: Model,
     graph: Path | None,
-    device: gpu.Gpu | None,
+    backend: Backend,
     budget: Budget,
-    settings: Settings,
+    sampling: Sampling,
     context: Context,
 ) -> Validation:
     """Raises unless it passes. `graph` stands in, on the CPU, for an engine that can't run here."""
     manifest, reference = engine.manifest, Reference(model, context)
+    device, machine = backend.device, backend.machine
     cases = cases_for(
         model,
         manifest.inputs,
         engine.profiles,
-        settings,
+        sampling,
         context,
         calibrated=manifest.is_calibrated,
     )
-    with gpu.working(device), runners.OnEngine(engine, settings, context) as on_engine:
+    with gpu.working(device), runners.OnEngine(engine, machine, context) as on_engine:
         if graph:
             run = _stand_in(graph, model, manifest.precision, reference, context)
         else:
-            require_compiles(engine, cases, settings, context)
+            require_compiles(engine, cases, machine, context)
             run = on_engine
         found = Comparison(cases, reference, run, budget, context).findings(largest_float(manifest))
         held_back = on_engine.loaded.held_back if on_engine.loaded else 0
@@ -48,7 +53,7 @@ def check(
             f"{reference.refusal}\n  Give `data` with expected outputs as the reference."
         )
     validation = Validation(
-        ran_on="tensorrt" if device else "onnxruntime",
+        ran_on=OnnxRuntime.name if graph else backend.name,
         data="real" if cases.data else "random",
         passed=True,
         error=found.error,
@@ -57,12 +62,12 @@ def check(
         outputs=found.outputs,
         cases=found.cases,
         unchecked=found.unchecked,
-        reference="data" if found.used_expected else "onnxruntime",
+        reference="data" if found.used_expected else OnnxRuntime.name,
         metric=budget.metric,
         metric_value=found.metric,
         gpu=device.name if device else None,
         samples=cases.data.origin if cases.data else None,
-        seed=settings.seed,
+        seed=sampling.seed,
         held_back=held_back,
         unexercised=found.unexercised,
         metric_decides=budget.metric_decides,
@@ -72,7 +77,7 @@ def check(
         breaches += explanations(facts_of(model.path, context).operators)
         if not cases.data:
             breaches.append("Random inputs can be harder than real ones. Give those:  data=FILE")
-        if manifest.conversion and not settings.engine and settings.data_part == "all":
+        if manifest.conversion and context.data_part == "all":
             breaches.append("To find the nodes that need a higher precision:  pipeline=tune")
         message = "\n  ".join(["the engine does not match the model:", *breaches])
         raise Rejected(message, replace(validation, passed=False))
@@ -84,6 +89,6 @@ def _stand_in(
 ) -> Runner:
     if refusal := reference.refusal:
         raise Skipped(f"there is no GPU, and {refusal}")
-    if graph == model.path and not precision.endswith("16"):  # one run serves both sides
+    if graph == model.path and precision != FP16:  # one run serves both sides
         return lambda case: [reference.run(case.inputs)]
     return runners.on_cpu(graph, context)

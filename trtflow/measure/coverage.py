@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trtflow.artifacts import Context
-from trtflow.flow.errors import TrtflowError, listed, unknown
-from trtflow.graph.facts import facts_of
-from trtflow.measure.cases import Case, Cases
-from trtflow.measure.data import Arrays
+from trtflow.graph.cached import facts_of
 from trtflow.measure.errors import FEW, Tally
-from trtflow.measure.probes import Probes
+from trtflow.samples.cases import Case, Cases
+from trtflow.samples.data import Arrays
+from trtflow.samples.probes import Probes
+from trtflow.system.errors import TrtflowError, listed, unknown
 
 if TYPE_CHECKING:
     from trtflow.graph.branches import Conditions

@@ -17,6 +17,7 @@ FEW = 16  # a sample with fewer values can be near zero by chance
 SLACK = 10  # rounding in large values reaches their variation, and the small values beside them
 _SAMPLE_SLACK = 50  # a deep network gives random inputs answers that are alike to 1%
 _VALUE_SLACK = 30  # the largest of a million roundings is many times the usual one
+_ALIKE = 4  # slices whose variations are within this factor
 _FLOOR = 0.1  # of min(1, the output's size): what values near zero are measured against
 _NOISE = 1e-6  # of its size: by this much, the model's own rounding makes an output vary
 _FAINT = 1e-3  # of its size: fp16 holds no smaller variation
@@ -229,7 +230,7 @@ class Tally:
             # The values of one sample go together, so they count as two, or as one in sixteen.
             values = np.maximum(total(at.count), 1)
             draws = np.minimum(values, np.maximum(2 * max(int(at.count.max()), 1), values / FEW))
-            own = np.maximum(SLACK * np.sqrt(total(at.power) / seen), floor) * _luck(length, draws)
+            own = np.maximum(SLACK * _slice_sizes(at, total), floor) * _luck(length, draws)
             errors = np.sqrt(total(at.missed) / seen) / own
             index = int(errors.argmax())
             sample = at.worst.take(index, axis).flat[at.peak_miss.take(index, axis).argmax()]
@@ -275,6 +276,17 @@ class _Total:
 
 def _slices(at: Positions) -> Iterator[tuple[int, _Total]]:
     return ((axis, _Total(axis)) for axis, length in enumerate(at.seen.shape) if length > 1)
+
+
+def _slice_sizes(at: Positions, total: _Total) -> np.ndarray:
+    """A slice that varies as much as the usual one is of its kind, and has at least its size.
+
+    Of a thousand logits, some are near zero by chance, yet are rounded like the rest.
+    """
+    sizes = np.sqrt(total(at.power) / np.maximum(total(at.seen), 1))
+    variations = np.sqrt(total(at.deviations) / np.maximum(total(at.count), 1))
+    is_usual = (variations > 0) & (variations * _ALIKE > np.median(variations))
+    return np.where(is_usual, np.maximum(sizes, np.median(sizes)), sizes)
 
 
 def _slice_name(at: Positions, axis: int, index: int) -> str:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtflow.artifacts import Context, Model, spell_shapes
-from trtflow.flow.errors import CannotRun
-from trtflow.graph.facts import facts_of, versions
+from trtflow.config.precisions import precision_named
+from trtflow.graph.cached import facts_of, versions
 from trtflow.graph.session import Session
-from trtflow.measure.cases import Case, Cases
-from trtflow.measure.data import Arrays
+from trtflow.samples.cases import Case, Cases
+from trtflow.samples.data import Arrays
+from trtflow.system.errors import CannotRun
 
 if TYPE_CHECKING:
     from trtflow.graph.ties import Alternatives, Answer
@@ -31,7 +32,7 @@ class Reference:
     @functools.cached_property
     def _session(self) -> Session | str:
         try:
-            if self._facts.precision == "bf16":  # which the CPU provider can't compute in
+            if precision_named(self._facts.precision).is_emulated_on_cpu:
                 from trtflow.graph.rounding import rounding_session
 
                 return rounding_session(self._model.path, self._context.cache.new_folder())

@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from trtflow.artifacts import Context, Engine, Settings
-from trtflow.flow.errors import TrtflowError
-from trtflow.graph.facts import facts_of
-from trtflow.measure.cases import Case
-from trtflow.measure.data import Arrays, as_input
+from trtflow import backends
+from trtflow.artifacts import Context, Engine
+from trtflow.config.precisions import FP16, FP32
+from trtflow.config.settings import Machine
+from trtflow.graph.cached import facts_of
 from trtflow.measure.validation import Runner
 from trtflow.runtime.loading import load
+from trtflow.samples.cases import Case
+from trtflow.samples.data import Arrays, as_input
+from trtflow.system.errors import TrtflowError
 
 if TYPE_CHECKING:
     from trtflow.graph.session import Session
@@ -24,15 +27,15 @@ if TYPE_CHECKING:
 _REPEATS = 8
 
 
-def open_engine(engine: Engine, settings: Settings) -> "LoadedEngine":
+def open_engine(engine: Engine, machine: Machine) -> "LoadedEngine":
     return load(
         engine.path,
-        device=settings.device,
-        kernel_cache=settings.kernel_cache,
+        device=machine.device,
+        kernel_cache=machine.kernel_cache,
         prepare=False,
-        key_file=settings.encryption.key_file,
-        decryption_library=settings.encryption.library,
-        plugins=settings.tensorrt.plugins,
+        key_file=machine.encryption.key_file,
+        decryption_library=machine.encryption.library,
+        plugins=machine.tensorrt.plugins,
     )
 
 
@@ -44,17 +47,18 @@ def feed(loaded: "LoadedEngine", case: Case) -> Arrays:
 class OnEngine:
     """A runner. It loads the engine at its first case, while the references are being computed."""
 
-    def __init__(self, engine: Engine, settings: Settings, context: Context) -> None:
-        self._engine, self._settings, self._context = engine, settings, context
+    def __init__(self, engine: Engine, machine: Machine, context: Context) -> None:
+        self._engine, self._machine, self._context = engine, machine, context
         self._unseen = {(c.profile, frozenset(c.shapes.items())) for c in engine.profiles.corners()}
         self.loaded: LoadedEngine | None = None
 
     def __call__(self, case: Case) -> Iterator[Arrays]:
-        loaded = self.loaded = self.loaded or open_engine(self._engine, self._settings)
+        loaded = self.loaded = self.loaded or open_engine(self._engine, self._machine)
         inputs, key = feed(loaded, case), (case.profile, frozenset(case.shapes.items()))
         yield loaded(inputs, profile=case.profile)
-        if self._engine.manifest.backend == "onnxruntime":
-            if self._engine.manifest.precision == "fp16":
+        manifest = self._engine.manifest
+        if backends.named(manifest.backend).hides_overflow:
+            if manifest.precision == FP16:
                 yield from self._rounded(case)
         elif key in self._unseen:
             self._unseen.remove(key)
@@ -100,7 +104,7 @@ def on_cpu(graph: Path, context: Context) -> Runner:
         from trtflow.graph.rounding import rounding_session
         from trtflow.graph.session import Session
 
-        if facts_of(graph, context).precision == "fp32":
+        if facts_of(graph, context).precision == FP32:
             return Session(graph)
         return rounding_session(graph, context.cache.new_folder())
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from trtflow.flow.errors import TrtflowError
 from trtflow.measure.budget import Budget
-from trtflow.measure.cases import Case
-from trtflow.measure.data import Arrays
+from trtflow.samples.cases import Case
+from trtflow.samples.data import Arrays
+from trtflow.system.errors import TrtflowError
 
 _PROBED_CALLS = 16
 

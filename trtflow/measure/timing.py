@@ -14,8 +14,8 @@ import numpy as np
 
 from trtflow.artifacts import CORNERS, Corner, Layer, Point, Profiles, Timing, spell_shapes
 from trtflow.graph.profiles import shapes_within
-from trtflow.measure.data import Arrays
 from trtflow.runtime.base import LoadedEngine
+from trtflow.samples.data import Arrays
 
 if TYPE_CHECKING:
     from trtflow.runtime.cuda import Stream

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trtflow.artifacts import CaseRecord, Context, OutputError, Shape, spell_shapes
-from trtflow.graph.facts import facts_of
+from trtflow.graph.cached import facts_of
 from trtflow.measure.budget import Budget
-from trtflow.measure.cases import Case, Cases, output_axis
 from trtflow.measure.coverage import Coverage
-from trtflow.measure.data import Arrays
 from trtflow.measure.errors import Tally
 from trtflow.measure.reference import Reference
 from trtflow.measure.scoring import Scoring
+from trtflow.samples.cases import Case, Cases, output_axis
+from trtflow.samples.data import Arrays
 
 Runner = Callable[[Case], Iterable[Arrays]]
 """Gives a case's outputs once for each way in which the engine can compute them."""

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trtflow.artifacts import spell_shapes
-from trtflow.flow import files
+from trtflow.records.result import Failure
 from trtflow.report.ranking import Row
-from trtflow.result import Failure
+from trtflow.system import files
 
 REPORT, TABLE = "report.html", "results.csv"
 _COLUMNS = (

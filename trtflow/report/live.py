@@ -11,16 +11,16 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from trtflow.records.result import Result, Tracked
 from trtflow.report.files import REPORT
 from trtflow.report.ranking import Row
 from trtflow.report.terminal import STYLES, console, mlflow_lines, ms, table
-from trtflow.result import Result, Tracked
 
 _MOST_ROWS = 40
 
 
 class SweepView:
-    def __init__(self, total: int, *, quiet: bool) -> None:
+    def __init__(self, total: int | None, *, quiet: bool) -> None:
         self._total, self._done = total, 0
         self._out = console()
         self._out.quiet = quiet
@@ -36,10 +36,14 @@ class SweepView:
     def __exit__(self, *_: object) -> None:
         self._live.stop()
 
+    @property
+    def _count(self) -> str:
+        return f"{self._done}/{self._total}" if self._total else str(self._done)
+
     def _render(self) -> Group:
         bar = ProgressBar(self._total, self._done, width=40)
         running = table(("", ""), list(self._running.items())[:16])
-        return Group(Text(f"{self._done} of {self._total} done"), bar, Text(), running)
+        return Group(Text(f"{self._count} done"), bar, Text(), running)
 
     def working(self, name: str, stage: str) -> None:
         self._running[name] = stage
@@ -49,7 +53,7 @@ class SweepView:
             self._done += 1
             self._running.pop(name, None)
             status = result.status if result else "failed"
-            self._out.print(f"{self._done}/{self._total} {status:<10} {name}", style=STYLES[status])
+            self._out.print(f"{self._count} {status:<10} {name}", style=STYLES[status])
 
     def conclude(
         self, rows: Sequence[Row], folder: Path, tracked: Tracked | None, notes: Sequence[str]
@@ -89,7 +93,7 @@ def ranked_table(rows: Sequence[Row]) -> Table:
         result = row.result
         point = result.benchmark.main if result.benchmark else None
         lines.append((
-            f"{'=' * row.tied}{row.rank or ''}",
+            f"{'=' if row.tied else ''}{row.rank or ''}",
             result.folder.name[:8],
             row.name + (f" on {row.group}" if len(groups) > 1 and row.group else ""),
             Text(result.status, STYLES[result.status]),

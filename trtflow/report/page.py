@@ -12,10 +12,10 @@ from pathlib import Path
 import jinja2
 
 from trtflow.artifacts import Layer, Point, Shape, spell_shapes
+from trtflow.records.result import Failure
 from trtflow.report import charts
 from trtflow.report.charts import Chart, Datum, Link
 from trtflow.report.ranking import NOISE_FLOOR, Row
-from trtflow.result import Failure
 
 _COLORS = 8
 _SLOWEST = 10
@@ -56,7 +56,7 @@ def render(
         failure=failure,
         rows=rows,
         counts=Counter(result.status for result in results),
-        best=next((row for row in rows if row.best), None),
+        bests=[row for row in rows if row.best],
         timed_on=list(dict.fromkeys(devices)),
         checked_on=list(dict.fromkeys(filter(None, checked_on))),
         samples=Counter(result.validation.data for result in results if result.validation),

@@ -9,9 +9,9 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from trtflow.flow.hooks import Hook, StageRecord
+from trtflow.records.result import Result
 from trtflow.report.summary import summarize
 from trtflow.report.terminal import STYLES, console
-from trtflow.result import Result
 
 _LONG = 3.0
 

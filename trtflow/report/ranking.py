@@ -1,12 +1,14 @@
 """Comparing runs: their order, their ties, and the front of time against error."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from trtflow.artifacts import Timing
-from trtflow.result import Result
+from trtflow.records.result import Result
 
+T = TypeVar("T")
 NOISE_FLOOR = 0.02
 """Two runs of one engine differ by more than the interval within either, so this is the least."""
 
@@ -15,8 +17,8 @@ NOISE_FLOOR = 0.02
 class Row:
     """`time` is at the main point: GPU time where all of the group have one, else latency.
 
-    Runs are ranked only within a `group`, which names their device, and their model where
-    inputs or outputs differ. Tied runs share a `rank`.
+    Runs are ranked only within a `group`, which names their device, their model where
+    inputs or outputs differ, and what they are to be registered as where that differs. Tied runs share a `rank`.
     """
 
     name: str
@@ -48,6 +50,20 @@ def slower(first: Timing, second: Timing, scale: float = 1.0, floor: float = NOI
     return apart and first.median * scale > second.median * (1 + floor)
 
 
+def tiers(
+    items: Sequence[T], time: Callable[[T], Timing], weight: Callable[[T], float] = lambda _: 1
+) -> list[list[T]]:
+    """Fastest first. Those that are not `slower` than the first of a tier are tied with it."""
+    found: list[list[T]] = []
+    for item in sorted(items, key=lambda item: time(item).median * weight(item)):
+        lead = found[-1][0] if found else None
+        if lead is not None and not slower(time(item), time(lead), weight(item) / weight(lead)):
+            found[-1].append(item)
+        else:
+            found.append([item])
+    return found
+
+
 def rank(results: Mapping[str, Result], objective: str = "latency") -> list[Row]:
     """Ranked runs first, then those with no time, then failures. A tie goes to the more accurate."""
     rows = [Row(name, result) for name, result in results.items()]
@@ -55,20 +71,33 @@ def rank(results: Mapping[str, Result], objective: str = "latency") -> list[Row]
     gpus = {_device(row) for row in timed if _gpu_ms(row)}
     groups: dict[str, list[Row]] = {}
     tasks = {_task(row): row.result.model for row in reversed(timed)}
+    registered = {_registered_as(row) for row in timed}
     for row in timed:
         # A CPU baseline stands beside the engines of one GPU; two GPUs never stand together.
         group = next(iter(gpus)) if len(gpus) == 1 else _device(row)
         if len(tasks) > 1 and (model := tasks[_task(row)]):
             group += f", for {Path(model.uri).name} ({model.sha256[:6]})"
+        if len(registered) > 1:
+            group += f", as {_registered_as(row) or 'no name'}"
         groups.setdefault(group, []).append(row)
     ranked = [row for name, group in groups.items() for row in _rank(name, group, objective)]
     # A tuning trial has not seen the held-out samples; the tuning run itself stands for the winner.
     verified = [r for r in ranked if r.result.status == "verified" and not r.result.is_trial]
-    if verified and len(groups) == 1:
-        ranked = [replace(row, best=row is verified[0]) for row in ranked]
+    best = set()
+    for name in registered:
+        is_one_group = len({row.group for row in ranked if _registered_as(row) == name}) == 1
+        if is_one_group and (own := [row for row in verified if _registered_as(row) == name]):
+            best.add(own[0].name)
+    ranked = [replace(row, best=row.name in best) for row in ranked]
     names = {row.name for row in ranked}
     rest = [row for row in rows if row.name not in names]
     return ranked + sorted(rest, key=lambda row: row.result.error is not None)
+
+
+def _registered_as(row: Row) -> str:
+    """Only for the variants of a sweep, which are in numbered folders."""
+    is_variant = row.result.folder.name.isdecimal()
+    return str(row.result.config.get("register") or "") if is_variant else ""
 
 
 def _task(row: Row) -> object:
@@ -100,16 +129,9 @@ def _rank(group: str, rows: Sequence[Row], objective: str) -> list[Row]:
     def error(row: Row) -> float:
         return float("inf") if row.error is None else row.error
 
-    tiers: list[list[Row]] = []
-    for row in sorted(rows, key=cost):
-        lead = tiers[-1][0] if tiers else None
-        if lead and not slower(times[row.name], times[lead.name], weight(row) / weight(lead)):
-            tiers[-1].append(row)
-        else:
-            tiers.append([row])
     ranked: list[Row] = []
     lowest = float("inf")
-    for tier in tiers:
+    for tier in tiers(rows, lambda row: times[row.name], weight):
         place = len(ranked) + 1
         for row in sorted(tier, key=lambda row: (error(row), cost(row))):
             front, lowest = error(row) < lowest, min(lowest, error(row))

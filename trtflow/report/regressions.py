@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from trtflow.artifacts import Profile, Profiles, Tensor, Timing, spell_shapes
-from trtflow.flow.errors import listed
 from trtflow.measure.budget import BUILT_IN_METRICS
+from trtflow.records.result import Result
 from trtflow.report.ranking import slower
-from trtflow.result import Result
+from trtflow.system.errors import listed
 
 _Box = dict[object, tuple[int, int]]
 """The least and the largest size of each dimension."""

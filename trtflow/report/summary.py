@@ -7,9 +7,12 @@ from pathlib import Path
 from rich.table import Table
 
 from trtflow.artifacts import Benchmark, Conversion, Description, Validation, spell_shapes
-from trtflow.flow.errors import listed
+from trtflow.records.result import SWEEP_FILE, Result
 from trtflow.report.terminal import STYLES, console, mlflow_lines, ms, resume_command, table
-from trtflow.result import SWEEP_FILE, Result
+from trtflow.system.errors import listed
+
+KEPT_HIGHER = "kept higher: "
+_MOST_KEPT = 5
 
 
 def summarize(result: Result) -> None:
@@ -39,7 +42,9 @@ def summarize(result: Result) -> None:
     if result.error and result.error.interrupted and (result.folder / SWEEP_FILE).exists():
         out.print(f"To go on:  {resume_command(result.folder)}")
     checked = result.validation
-    has_run = checked and (checked.gpu or result.config.get("backend") == "onnxruntime")
+    has_run = checked and (
+        checked.gpu or result.benchmark or checked.ran_on == result.config.get("backend")
+    )
     if engine and result.status == "unverified" and not has_run:  # else a warning says what to do
         cause = "This engine has not run. " if not result.benchmark else ""
         out.print(f"{cause}To verify it on a GPU:\n  {_verify_command(result)}")
@@ -52,7 +57,11 @@ def _verify_command(result: Result) -> str:
         words += [f"engine=runs:/{tracked.run_id}", f"tracking.uri={tracked.tracking_uri}"]
     else:  # a local store does not travel; a folder does
         words.append(f"engine={result.folder}")
-    asked = (result.config.get("stages") or {}).get("validate") or {}
+    stages = filter(None, result.config.get("stages", {}).values())
+    metric = result.validation and result.validation.metric
+    asked: dict[str, object] = next(
+        (stage for stage in stages if metric and stage.get("metric") == metric), {}
+    )
     words += [
         f"validate.{key}={value}"
         for key, value in asked.items()
@@ -65,12 +74,25 @@ def _verify_command(result: Result) -> str:
 
 def _description(description: Description | None) -> Iterable[Table]:
     if description:
-        yield table(("", ""), description.facts.items())
+        facts = dict(description.facts)
+        kept = [name for name in facts if name.startswith(KEPT_HIGHER)]  # the worst come first
+        for name in kept[_MOST_KEPT:]:
+            del facts[name]
+        if len(kept) > _MOST_KEPT:
+            facts[kept[_MOST_KEPT - 1]] += f"\n{len(kept) - _MOST_KEPT} more are in result.json"
+        yield table(("", ""), facts.items())
     if description and description.outputs:
         yield table(
             ("", "index", "name", "type", "shape", ""),
             (
-                (mode, str(t.index), t.name, t.dtype, t.spelled, "shape tensor" * t.is_shape_tensor)
+                (
+                    mode,
+                    str(t.index),
+                    t.name,
+                    t.dtype,
+                    t.spelled,
+                    "shape tensor" if t.is_shape_tensor else "",
+                )
                 for mode, tensors in (
                     ("input", description.inputs),
                     ("output", description.outputs),
@@ -90,7 +112,8 @@ def _conversion(conversion: Conversion | None) -> Iterable[str]:
             f"weights: {_shares(conversion.weights)}; arithmetic: {_shares(conversion.arithmetic)}"
         ]
         if conversion.kept:
-            lines.append(f"kept higher: {listed((each.node for each in conversion.kept), 8)}")
+            nodes = listed((each.node for each in conversion.kept), _MOST_KEPT)
+            lines.append(f"{KEPT_HIGHER}{nodes} (result.json says why)")
         yield "\n".join(lines)
 
 
@@ -111,6 +134,10 @@ def _partition(result: Result) -> Iterable[Table]:
         yield table(("runs on", "nodes", "count", "of the time"), rows, right_from=2)
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def _validation(validation: Validation | None) -> Iterable[Table | str]:
     if not validation:
         return
@@ -122,7 +149,10 @@ def _validation(validation: Validation | None) -> Iterable[Table | str]:
     )
     calls = sum(case.calls for case in validation.cases)
     shapes = len({spell_shapes(case.shapes) for case in validation.cases})
-    yield f"checked on {where}: {calls} calls at {shapes} shapes, {validation.data} samples, tolerance {validation.tolerance:g}{metric}"
+    yield (
+        f"checked on {where}: {_counted(calls, 'call')} at {_counted(shapes, 'shape')},"
+        f" {validation.data} samples, tolerance {validation.tolerance:g}{metric}"
+    )
     yield table(
         ("output", "worst sample", "error", "relative L2", "largest", "cosine"),
         (

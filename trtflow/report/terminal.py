@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trtflow.artifacts import Timing
-from trtflow.result import Tracked
+from trtflow.records.result import Tracked
 
 STYLES = {"verified": "green", "unverified": "yellow", "failed": "red", "skipped": "dim"}
 

@@ -1,8 +1,11 @@
 """What every loaded engine does, whatever runs it."""
 
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_e4m3fn)
@@ -10,12 +13,26 @@ import numpy as np
 
 from trtflow.artifacts import Layer, Library, Manifest, Profile, Shape, Tensor, spell
 from trtflow.backends.tensorrt.engine import Binding, Strategy
-from trtflow.flow.errors import InputError, TrtflowError, listed, unknown
-from trtflow.runtime.dlpack import GpuArray, as_array
+from trtflow.runtime.gpu_arrays import GpuArray, as_array
+from trtflow.system.errors import InputError, TrtflowError, listed, unknown
 
 Shapes = tuple[Shape, ...]
 """Each input's shape, in the engine's order; for a shape tensor, its values."""
 Outputs = dict[str, Any]
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """`trtflow.load` describes them."""
+
+    device: int = 0
+    stream: Any = None
+    max_graphs: int = 256
+    max_memory: int | None = None
+    kernel_cache: PathLike | bool = True
+    prepare: bool = True
+    plugins: Sequence[PathLike] = ()
 
 
 def bindings_of(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Binding, ...]:
@@ -156,6 +173,29 @@ class LoadedEngine(ABC):
                         f'"{dim}" is {first[0]} in "{first[1]}" but {size} in "{each.name}".'
                     )
         return min(fitting, key=lambda index: _looseness(self.profiles[index], named))
+
+
+class HostEngine(LoadedEngine):
+    """An engine that takes NumPy arrays. A subclass is a backend's loader, and adds `run`."""
+
+    def __init__(self, path: Path, content: bytes, manifest: Manifest, _: LoadOptions) -> None:
+        tensors = bindings_of(manifest.inputs, manifest.outputs)
+        super().__init__(path.name, manifest.library, tensors, manifest.profiles, manifest)
+        self._content = content
+
+    @abstractmethod
+    def run(self, inputs: dict[str, np.ndarray]) -> Outputs:
+        """Their names, types and shapes have been checked."""
+
+    def __call__(self, inputs: Any, *, profile: int | None = None, stream: Any = None) -> Outputs:
+        arrays, shapes, on_gpu = self._checked(inputs)
+        if on_gpu or stream is not None:
+            raise InputError("this engine runs on the CPU: it takes NumPy arrays, and no stream.")
+        self.profile_for(shapes, profile)
+        return self.run({t.name: array for t, array in zip(self.inputs, arrays, strict=True)})
+
+    def serialize(self) -> bytes:
+        return self._content
 
 
 def _looseness(profile: Profile, shapes: Mapping[str, Shape]) -> tuple[int, int]:

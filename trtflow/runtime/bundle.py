@@ -6,17 +6,16 @@ import statistics
 import time
 import zipfile
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from trtflow.artifacts import Layer, Manifest
-from trtflow.flow.errors import InputError
 from trtflow.graph.session import Session
 from trtflow.runtime.base import LoadedEngine, Outputs, bindings_of
-from trtflow.runtime.dlpack import GpuArray
+from trtflow.runtime.gpu_arrays import GpuArray
+from trtflow.system.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,13 @@ class _Step:
     def __call__(self, known: Outputs, profile: int | None, stream: Any, warm: int) -> Outputs:
         if self.engine:
             inputs = {t.name: np.asarray(known[t.name], t.dtype) for t in self.engine.inputs}
-            with suppress(*[InputError] * bool(self.graph)):
+            try:
                 if warm:
                     self.engine.warm(inputs, profile=profile, callers=warm)
                 return self.engine(inputs, profile=profile, stream=stream)
+            except InputError:
+                if self.graph is None:
+                    raise
         assert self.graph is not None
         return self.graph({name: known[name] for name in self.inputs})
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from trtflow.backends.gpu import OUT_OF_MEMORY
-from trtflow.flow.errors import Accident
+from trtflow.system.errors import TransientError
+from trtflow.system.gpu import OUT_OF_MEMORY
 
 # Freeing waits for the whole device, which would break a capture in another thread.
 exclusive = threading.RLock()
@@ -18,7 +18,7 @@ exclusive = threading.RLock()
 _locked: dict[int, np.ndarray] = {}  # NumPy must never reuse memory that CUDA still has locked
 
 
-class CudaError(Accident):
+class CudaError(TransientError):
     pass
 
 

@@ -5,18 +5,19 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from trtflow.artifacts import Layer, Manifest
 from trtflow.backends.tensorrt.engine import NativeEngine, Strategy
-from trtflow.flow.errors import InputError, TrtflowError
 from trtflow.runtime import cuda
 from trtflow.runtime.base import LoadedEngine, Outputs, Shapes
-from trtflow.runtime.dlpack import GpuArray
 from trtflow.runtime.expert import ExpertContext, stream_handle
+from trtflow.runtime.gpu_arrays import GpuArray
 from trtflow.runtime.kernels import KernelFile
 from trtflow.runtime.pool import Pool
 from trtflow.runtime.slot import ALIGNMENT, Slot
+from trtflow.system.errors import InputError, TrtflowError
 
 IN_FLIGHT = 3  # in `map`: one batch copying in, one computing, one copying out
 Started = tuple[Slot, cuda.Stream, Outputs | None]
@@ -43,7 +44,13 @@ class TensorRTEngine(LoadedEngine):
         self._stream = None if stream is None else cuda.borrowed_stream(stream_handle(stream))
         # The pool must not keep this object alive, or an engine that is dropped would never close.
         choose = weakref.WeakMethod(self.profile_for)
-        self._pool = Pool(native, device, lambda *call: choose()(*call), max_graphs, max_memory)  # type: ignore[misc]
+        self._pool = Pool(
+            partial(Slot, native, device),
+            [profile.is_one_shape for profile in native.profiles],
+            lambda *call: choose()(*call),  # type: ignore[misc]
+            max_graphs,
+            max_memory,
+        )
         self._release = weakref.finalize(self, _release, device, self._pool, kernels)
 
     def __call__(self, inputs: Any, *, profile: int | None = None, stream: Any = None) -> Outputs:

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from trtflow.artifacts import Shape
 from trtflow.backends.tensorrt.engine import NativeEngine, Strategy
-from trtflow.flow.errors import InputError, unknown
 from trtflow.runtime import cuda
+from trtflow.system.errors import InputError, unknown
 
 
 def stream_handle(stream: Any) -> int:

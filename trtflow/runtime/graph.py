@@ -5,8 +5,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from trtflow.flow.errors import TrtflowError
 from trtflow.runtime.cuda import Stream, check, exclusive
+from trtflow.system.errors import TrtflowError
 
 
 class Graph:

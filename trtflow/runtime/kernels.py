@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trtflow.backends.tensorrt.engine import NativeEngine
-from trtflow.flow import files
+from trtflow.system import files
 
 SUFFIX = ".kernels"
 _MOST_BYTES = 2**30

@@ -9,15 +9,14 @@ import ctypes
 import platform
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from trtflow.backends.tensorrt.engine import NativeEngine
-from trtflow.flow.errors import TrtflowError
 from trtflow.runtime import cuda
 from trtflow.runtime.base import Shapes
 from trtflow.runtime.slot import Addresses, Slot
+from trtflow.system.errors import TrtflowError
 
 Key = tuple[Shapes, int | None, Addresses | None]
 _MISSES_TO_EARN = 8
@@ -42,15 +41,15 @@ class Pool:
 
     def __init__(
         self,
-        engine: NativeEngine,
-        device: cuda.Device,
+        make_slot: Callable[..., Slot],
+        one_shape: Sequence[bool],
         choose_profile: Callable[[Shapes, int | None], int],
         max_graphs: int,
         max_memory: int,
     ) -> None:
-        self._engine: NativeEngine | None = engine
-        self._device, self._choose_profile = device, choose_profile
-        self._one_shape = [profile.is_one_shape for profile in engine.profiles]
+        """`make_slot(profile, dedicated=...)`; `one_shape` tells which profiles hold just one."""
+        self._make_slot: Callable[..., Slot] | None = make_slot  # None once closed
+        self._one_shape, self._choose_profile = one_shape, choose_profile
         self._max_graphs, self._max_memory = max_graphs, max_memory
         self._lock = threading.Lock()
         self._demands: dict[Key, _Demand] = {}
@@ -102,7 +101,7 @@ class Pool:
     def give(self, slot: Slot) -> None:
         with self._lock:
             idle = slot.home.idle if slot.dedicated else self._general[slot.profile]
-            if self._engine and len(idle) < _MOST_OF_A_KIND and slot.binds < _MOST_BINDS:
+            if self._make_slot and len(idle) < _MOST_OF_A_KIND and slot.binds < _MOST_BINDS:
                 idle.append(slot)
                 return
         slot.close()
@@ -167,9 +166,9 @@ class Pool:
             self._address_sets += Counter({demand.key[0]: change})
 
     def _new_slot(self, profile: int, *, dedicated: bool) -> Slot:
-        if (engine := self._engine) is None:
+        if (make_slot := self._make_slot) is None:
             raise TrtflowError("this engine is closed.")
-        return Slot(engine, self._device, profile, dedicated=dedicated)
+        return make_slot(profile, dedicated=dedicated)
 
     def _make(self, demand: _Demand) -> Slot:
         self._close(self._evicted)
@@ -200,7 +199,7 @@ class Pool:
     def close(self) -> None:
         """Slots in use are closed as they come back, and the engine's weights with the last."""
         with self._lock:
-            self._engine = None
+            self._make_slot = None
             lists = [*self._general.values(), *(demand.idle for demand in self._served.values())]
         self._close(self._evicted, *lists)
 

@@ -12,7 +12,7 @@ from trtflow.artifacts import Shape
 from trtflow.backends.tensorrt.engine import Binding, NativeEngine
 from trtflow.runtime import cuda, transfer
 from trtflow.runtime.base import Outputs, Shapes
-from trtflow.runtime.dlpack import Framework, GpuArray
+from trtflow.runtime.gpu_arrays import Framework, GpuArray
 from trtflow.runtime.graph import Graph, capture
 
 ALIGNMENT = 256  # TensorRT's rule for a tensor's address

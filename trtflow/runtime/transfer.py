@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trtflow.flow.worker import cores
 from trtflow.runtime import cuda
+from trtflow.system.worker import cores
 
 ALONE_FROM = 2**18  # below 256 KiB, inputs travel together
 _PARALLEL_FROM = 2**22  # below 4 MiB, waking threads costs more than they save

@@ -3,10 +3,27 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trtflow.artifacts import Benchmark, Context, Engine, Model, Settings, Skipped, spell_shapes
-from trtflow.backends import gpu
+from trtflow import backends
+from trtflow.artifacts import (
+    Benchmark,
+    Context,
+    Engine,
+    Model,
+    Profiles,
+    Settings,
+    Skipped,
+    spell_shapes,
+)
+from trtflow.flow.stage import prechecked
+from trtflow.graph.profiles import shapes_within
+from trtflow.system import gpu
 
 
+def _check_shapes(profiles: Profiles, *, shapes: tuple[str, ...]) -> None:
+    shapes_within(profiles, shapes)
+
+
+@prechecked(_check_shapes)
 def benchmark(
     engine: Engine,
     model: Model,
@@ -22,20 +39,21 @@ def benchmark(
     layers: Annotated[bool, "Time each layer too, under its ONNX nodes' names."] = False,
 ) -> Benchmark:
     """Time the engine through the runtime that `trtflow.load` gives."""
-    device = gpu.find(settings.device) if engine.manifest.backend == "tensorrt" else None
-    if engine.manifest.backend == "tensorrt" and device is None:
+    backend = backends.create(engine.manifest.backend, settings.machine)
+    device = backend.device
+    if not backend.can_run:
         raise Skipped("there is no GPU")
     from trtflow.measure import runners, timing
-    from trtflow.measure.cases import batch_size, cases_for
-    from trtflow.measure.trial_run import require_compiles
+    from trtflow.measure.compile_check import require_compiles
+    from trtflow.samples.cases import batch_size, cases_for
 
     if layers and not device:
-        context.warn("benchmark.layers: ONNX Runtime's layers are not timed.")
-    cases = cases_for(model, engine.manifest.inputs, engine.profiles, settings, context)
+        context.warn("benchmark.layers: layers are timed only on a GPU.")
+    cases = cases_for(model, engine.manifest.inputs, engine.profiles, settings.sampling, context)
     with ExitStack() as stack:
         with gpu.working(device):
-            require_compiles(engine, cases, settings, context)
-            loaded = stack.enter_context(runners.open_engine(engine, settings))
+            require_compiles(engine, cases, settings.machine, context)
+            loaded = stack.enter_context(runners.open_engine(engine, settings.machine))
             calls = []
             for corner in timing.shapes_to_time(loaded, at, shapes):
                 calls.append((corner, runners.feed(loaded, cases.at(corner))))

@@ -4,12 +4,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from trtflow import backends
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Skipped
-from trtflow.flow import files
-from trtflow.flow.errors import TrtflowError, listed
-from trtflow.graph import tables
-from trtflow.graph.facts import content_hash
-from trtflow.graph.request import QUANTIZED, Scale
+from trtflow.config.precisions import FP16, FP32, precision_named
+from trtflow.graph.cached import content_hash
+from trtflow.graph.facts import Scale
+from trtflow.precision import tables
+from trtflow.precision.request import Request
+from trtflow.system import files
+from trtflow.system.errors import TrtflowError, listed
 
 
 def convert(
@@ -44,29 +47,45 @@ def convert(
     ] = None,
 ) -> Network:
     """Rewrite the graph in the asked precision; nodes that it would ruin stay in a higher one."""
-    unused = ["fp32"] * bool(fp32) + ["fp16"] * bool(fp16) if settings.precision == "fp32" else []
-    unused += ["fp32_sums"] * (fp32_sums and settings.precision in ("fp32", "bf16"))
-    for name in unused + ["table"] * bool(table and settings.precision not in QUANTIZED):
-        context.warn(f"convert.{name} has no effect with precision={settings.precision}.")
-    if settings.precision == "fp32":
+    asked = precision_named(settings.precision)
+    has_no_effect = {
+        "fp32": fp32 and asked.name == FP32,
+        "fp16": fp16 and asked.name == FP32,
+        "fp32_sums": fp32_sums and not asked.can_overflow,
+        "table": table and not asked.is_quantized,
+    }
+    for name in filter(has_no_effect.get, has_no_effect):
+        context.warn(f"convert.{name} has no effect with precision={asked.name}.")
+    if asked.name == FP32:
         raise Skipped("precision is fp32")
-    if network.precision != "fp32":
+    if network.precision != FP32:
         context.warn(f"the model is already {network.precision}, so it is taken as it is.")
         raise Skipped(f"the model is already {network.precision}")
-    if fp16 and settings.precision == "bf16":
-        raise TrtflowError("convert.fp16 has no place in a bf16 engine. Pin to convert.fp32.")
-    from trtflow.lowering import Lowering
+    if fp16 and not asked.can_overflow:
+        raise TrtflowError(
+            f"convert.fp16 has no place in a {asked.name} engine. Pin to convert.fp32."
+        )
+    from trtflow.precision.lowering import Lowering
 
-    quantizes = settings.precision in QUANTIZED
-    require_ranges(settings.precision, settings, table)
+    tables.require_ranges(asked.name, settings.data, table)
+    calibrates = asked.is_quantized and not table
     lowering = Lowering(
-        model, network, profiles, settings, context, scales, calibrates=quantizes and not table
+        model, network, profiles, settings.sampling, context, scales, calibrates=calibrates
     )
     peaks = None
-    if quantizes:
+    if asked.is_quantized:
         peaks = tables.read(table, native_table) if table else lowering.peaks()
         files.write_text(context.folder / tables.FILE, tables.write(peaks))
-    path, conversion = lowering.rewrite({"fp16": fp16, "fp32": fp32}, peaks, around, fp32_sums)
+    backend = backends.create(settings.backend, settings.machine)
+    request = Request(
+        asked.name,
+        pins={FP16: fp16, FP32: fp32},
+        lacking=backend.lacking(asked.name),
+        for_cpu=not backend.uses_gpu,
+        around=around or backend.around,
+        fp32_sums=fp32_sums,
+    )
+    path, conversion = lowering.rewrite(request, peaks, backend, is_cut=settings.partition.enabled)
     conversion = replace(
         conversion, calibrated=lowering.calibrates, scales=() if settings.data else scales
     )
@@ -85,8 +104,3 @@ def convert(
         )
     sha256 = content_hash(path, context)
     return replace(network, path=path, sha256=sha256, precision=precision, conversion=conversion)
-
-
-def require_ranges(precision: str, settings: Settings, table: object) -> None:
-    if precision in QUANTIZED and not (settings.data or table):
-        raise TrtflowError(f"{precision} is calibrated on real samples:  data=samples.npz")

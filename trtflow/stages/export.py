@@ -3,9 +3,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from trtflow import lookup
 from trtflow.artifacts import Context, Description, Engine, Settings, Validation
-from trtflow.flow.errors import TrtflowError
+from trtflow.sources import lookup
+from trtflow.system.errors import TrtflowError
 
 
 def export(
@@ -18,9 +18,13 @@ def export(
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$"), "The model's name in Triton."] = "model",
 ) -> Description:
     """Add a verified engine to a Triton model repository, as the model's next version."""
-    from trtflow import triton
+    from trtflow.export import triton
 
-    engine = built.judged(validation) if built else lookup.find_engine(settings, context)
+    engine = (
+        built.judged(validation)
+        if built
+        else lookup.find_engine(settings.engine, settings.store, context)
+    )
     if obstacle := engine.manifest.obstacle_to_shipping():
         raise TrtflowError(f"the engine was not exported: {obstacle}")
     return Description(triton.export(engine, (dir or context.folder / "triton").absolute(), name))

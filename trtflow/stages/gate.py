@@ -2,11 +2,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from trtflow import lookup
 from trtflow.artifacts import Context, Description, Settings
-from trtflow.flow.errors import Rejected, TrtflowError
 from trtflow.report import regressions
 from trtflow.report.ranking import NOISE_FLOOR
+from trtflow.sources import lookup
+from trtflow.system.errors import Rejected, TrtflowError
 
 
 def gate(
@@ -39,7 +39,8 @@ def gate(
     if not (settings.run and settings.baseline):
         raise TrtflowError("say what to compare:  run=FOLDER baseline=models:/NAME@ALIAS")
     new, old = (
-        lookup.require_result(each, settings, context) for each in (settings.run, settings.baseline)
+        lookup.require_result(each, settings.store, context)
+        for each in (settings.run, settings.baseline)
     )
     if old.status != "verified" or not old.validation:
         raise TrtflowError(f"the baseline is {old.status}, so it sets no standard.")

@@ -1,20 +1,21 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trtflow import lookup
 from trtflow.artifacts import Context, Description, Profile, Settings
 from trtflow.backends.options import Unsupported
-from trtflow.flow.errors import Rejected, listed
-from trtflow.graph.facts import facts_of
-from trtflow.manifest import find_engine, open_engine, read_manifest
+from trtflow.graph.cached import facts_of
+from trtflow.records.manifest import find_engine, open_engine, read_manifest
+from trtflow.sources import lookup
+from trtflow.sources.models import find_model
 from trtflow.stages.parse import parse
+from trtflow.system.errors import Rejected, listed
 
 
 def inspect(settings: Settings, context: Context) -> Description:
     """Describe `model`, or `engine`: from its manifest, or by loading it if it has none."""
     if not settings.engine:
         return _model(settings, context)
-    path = find_engine(lookup.engine_place(settings, context))
+    path = find_engine(lookup.engine_place(settings.engine, settings.store, context))
     if read_manifest(path) is None:
         return _plan(path, settings)
     manifest = open_engine(path).manifest
@@ -42,7 +43,7 @@ def inspect(settings: Settings, context: Context) -> Description:
 
 
 def _model(settings: Settings, context: Context) -> Description:
-    model = lookup.find_model(settings.model or lookup.DEMO, settings, context)
+    model = find_model(settings.model, settings.store, context)
     found = facts_of(model.path, context)
     facts = {
         "model": model.uri,

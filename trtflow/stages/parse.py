@@ -1,11 +1,12 @@
 from pathlib import Path
 
-from trtflow import backends, lookup
+from trtflow import backends
 from trtflow.artifacts import Context, Model, Network, Settings, Tensor
-from trtflow.backends import gpu
 from trtflow.backends.onnxruntime import OnnxRuntime
-from trtflow.flow.errors import Shortage, TrtflowError
-from trtflow.graph.facts import facts_of
+from trtflow.graph.cached import facts_of
+from trtflow.sources.models import find_model
+from trtflow.system import gpu
+from trtflow.system.errors import OutOfResources, TrtflowError
 
 
 def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
@@ -17,19 +18,19 @@ def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
     if not settings.model:
         context.warn("no `model` was given, so this is the built-in one.")
     context.watch(path for path in settings.tensorrt.plugins if path.is_file())
-    backend = backends.choose(settings)
-    model = lookup.find_model(settings.model or lookup.DEMO, settings, context)
+    backend = backends.create(settings.backend, settings.machine)
+    model = find_model(settings.model, settings.store, context)
 
     def describe(_: Path) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         try:
             return backend.parse(model.path, context)
         except TrtflowError as error:
-            if not settings.partition.enabled or isinstance(error, Shortage):
+            if not settings.partition.enabled or isinstance(error, OutOfResources):
                 raise
-            return OnnxRuntime().parse(model.path, context)
+            return OnnxRuntime(settings.machine).parse(model.path, context)
 
     inputs, outputs = context.cached(
-        (model.sha256, backend.fingerprint(), settings.partition.enabled),
+        (model.sha256, backend.library, backend.fingerprint(), settings.partition.enabled),
         describe,
     )
     facts = facts_of(model.path, context)

@@ -1,6 +1,7 @@
-from trtflow import lookup
 from trtflow.artifacts import Context, Description, Settings
-from trtflow.flow.errors import TrtflowError
+from trtflow.sources import lookup
+from trtflow.sources.mlflow_store import store_uri
+from trtflow.system.errors import TrtflowError
 from trtflow.tracking import tracker
 
 
@@ -10,12 +11,12 @@ def publish(settings: Settings, context: Context) -> Description:
         raise TrtflowError(
             "say which engine, and under what name:  engine=runs:/ID register=NAME@ALIAS"
         )
-    record = lookup.find_result(settings.engine, settings, context)
+    record = lookup.find_result(settings.engine, settings.store, context)
     if not (record and record.mlflow and record.mlflow.model_uri):
         raise TrtflowError(
             f"{settings.engine} has no engine in MLflow. Record it there:  pipeline=upload run=FOLDER"
         )
     uri = tracker.register(
-        lookup.store_of(settings), record.mlflow.run_id, settings.register, roll_back=True
+        store_uri(settings.store), record.mlflow.run_id, settings.register, roll_back=True
     )
     return Description({"registered": uri})

@@ -1,8 +1,8 @@
 from typing import Annotated
 
-from trtflow import lookup
 from trtflow.artifacts import Context, Description, Settings
-from trtflow.flow.errors import TrtflowError
+from trtflow.sources import lookup
+from trtflow.system.errors import TrtflowError, listed
 
 
 def report(
@@ -15,12 +15,12 @@ def report(
     from trtflow.report import files
     from trtflow.report.ranking import rank
 
-    results = lookup.find_results(settings, context, latest)
+    results = lookup.find_results(settings.run, settings.store, context, latest)
     if not results:
         raise TrtflowError("there are no runs to report. Name some:  run=FOLDER,RUN_ID")
     rows = rank(results, settings.objective)
     files.write(context.folder, rows, f"{len(rows)} runs")
-    facts = {"runs": str(len(rows)), "best": next((row.name for row in rows if row.best), "none")}
+    facts = {"runs": str(len(rows)), "best": listed(row.name for row in rows if row.best)}
     return Description(
         facts
         | {"report": str(context.folder / files.REPORT), "table": str(context.folder / files.TABLE)}

@@ -1,3 +1,4 @@
+from trtflow import backends
 from trtflow.artifacts import (
     Context,
     Engine,
@@ -9,19 +10,25 @@ from trtflow.artifacts import (
     Sealed,
     Settings,
 )
-from trtflow.encryption import cipher_for
-from trtflow.flow import files
-from trtflow.flow.errors import TrtflowError
-from trtflow.manifest import copy_engine
+from trtflow.config.precisions import FP32
+from trtflow.records.encryption import cipher_for
+from trtflow.records.manifest import copy_engine
+from trtflow.system import files
+from trtflow.system.errors import TrtflowError
 
 
 def serialize(
     plan: Plan, network: Network, model: Model, settings: Settings, context: Context
 ) -> Engine:
     """Write the plan and its manifest into the run's folder, encrypted if there is a key."""
-    from trtflow.measure.data import data_of
+    from trtflow.samples.data import data_of
 
-    path, sealed, data = plan.path, None, data_of(settings, context)
+    if settings.precision != FP32 and network.precision == FP32 and not network.conversion:
+        context.warn(
+            f"precision={settings.precision} was asked for, but the engine is fp32. A stage that"
+            " converts says so:  dataclasses.replace(network, path=..., precision=...)"
+        )
+    path, sealed, data = plan.path, None, data_of(settings.data, context)
     if cipher := cipher_for(settings.encryption):
         if plan.weights:
             raise TrtflowError("an ONNX Runtime engine with external weights can't be encrypted.")
@@ -48,4 +55,4 @@ def serialize(
         partition=plan.partition,
         sealed=sealed,
     )
-    return copy_engine(Engine(path, manifest), context.folder)
+    return copy_engine(Engine(path, manifest), context.folder / backends.file_name(manifest))

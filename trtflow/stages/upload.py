@@ -1,11 +1,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trtflow import lookup
 from trtflow.artifacts import Description, Settings
-from trtflow.flow.errors import TrtflowError
+from trtflow.records.result import FILE, SWEEP_FILE
 from trtflow.report.ranking import rank
-from trtflow.result import FILE, SWEEP_FILE
+from trtflow.sources import lookup
+from trtflow.system.errors import TrtflowError
 from trtflow.tracking import tracker
 from trtflow.tracking.destination import Destination
 
@@ -19,7 +19,7 @@ def upload(settings: Settings) -> Description:
             tracker.settle(replace(to, log_engines="none"), folder)
     elif settings.run and (folder / SWEEP_FILE).exists():
         rows = rank(lookup.results_in(folder), settings.objective)
-        best = next((row.result.folder for row in rows if row.best), None)
+        best = [row.result.folder for row in rows if row.best]
         status = tracker.status_of(row.result for row in rows)
         tracked = tracker.close_parent(to, folder, best, status, "")
     else:

@@ -3,25 +3,40 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from omegaconf import DictConfig
+
 from trtflow.artifacts import Settings
-from trtflow.entry.compose import compose
+from trtflow.entry.arguments import first_values, key_of, literal, parse
+from trtflow.entry.compose import Composer
 from trtflow.entry.job import Job
-from trtflow.flow.errors import TrtflowError
-from trtflow.result import FILE, Failure
-from trtflow.sweeps import launching
+from trtflow.records.result import FILE, Failure
+from trtflow.sweeps import launching, local
 from trtflow.sweeps.task import Task, record_failure
 from trtflow.sweeps.variants import Variant
+from trtflow.system.errors import TrtflowError
 from trtflow.tracking import tracker
 from trtflow.tracking.destination import Destination
 
 
-def variant_of(number: int, name: str, overrides: Sequence[str]) -> tuple[Variant, Settings | None]:
+def variant_of(
+    number: int, name: str, overrides: Sequence[str], composer: Composer
+) -> tuple[Variant, Settings | None]:
     """A variant with wrong settings is kept, as one that will fail."""
     try:
-        job = Job.of(compose(overrides), overrides)
+        job = Job.of(composer(overrides).tree, overrides)
     except TrtflowError as error:
         return Variant(number, name, tuple(overrides), {}, str(error)), None
     return Variant(number, name, tuple(overrides), job.config), job.settings
+
+
+def launcher_config(overrides: Sequence[str]) -> DictConfig:
+    """A resumed sweep has its variants' configs, so its `config=` file may be gone by now."""
+    words = [
+        word
+        for word in first_values(overrides)
+        if key_of(word) != "config" or Path(literal(str(parse(word).value()))).expanduser().exists()
+    ]
+    return Composer().unchecked(words).whole()
 
 
 class Batch:
@@ -35,12 +50,12 @@ class Batch:
     ) -> None:
         self.folder, self._settings = folder, settings
         self._started, self._finished = started, finished
-        self._launcher = launching.launcher_config(overrides)
+        self._launcher = launcher_config(overrides)
         self._pinned = settings.device != 0 or any(o.startswith("device=") for o in overrides)
         self.to = Destination.of(settings) if settings.tracking.enabled else None
 
     def run(self, variants: Sequence[Variant], deadline: float | None = None) -> None:
-        """Run those that have no result yet, or one that an accident cut short."""
+        """Run those that have no result yet, or whose failure was transient."""
         launching.check_cluster(self._launcher, self._settings, [each.config for each in variants])
         missing = {}
         for variant in variants:
@@ -57,9 +72,12 @@ class Batch:
                 self._record(variant)
         if missing:
             task = Task(
-                self.folder, Path.cwd(), missing, None, 0, self._started, self._record, deadline
+                self.folder, Path.cwd(), missing, None, self._started, self._record, deadline
             )
-            launching.launch(self._launcher, task, self._settings, self._pinned)
+            if launching.is_local(self._launcher):
+                local.run(task, self._settings.jobs, spreads=not self._pinned)
+            else:
+                launching.launch(self._launcher, task)
 
     def _record(self, variant: Variant) -> None:
         if self.to:

@@ -1,4 +1,4 @@
-"""The parallel launcher: worker processes that each take one variant after another."""
+"""Running variants on this machine, in worker processes that each take one after another."""
 
 import threading
 import time
@@ -6,20 +6,21 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
-from hydra.core.utils import JobReturn, JobStatus
 
-from trtflow.backends.gpu import Gpu
-from trtflow.flow.worker import Worker, cores
+from trtflow import backends
 from trtflow.sweeps.task import Task
 from trtflow.sweeps.variants import Variant
+from trtflow.system.gpu import Gpu, all_gpus
+from trtflow.system.worker import Worker, cores
 
 _MOST_IDLE_BYTES = 3e9  # a worker that has grown past this is replaced
 
 
-def default_jobs(variants: Sequence[Variant], gpus: Sequence[Gpu]) -> int:
+def _default_jobs(variants: Sequence[Variant], gpus: Sequence[Gpu]) -> int:
     """As many as there are cores, if the memory of the host and of the GPUs allows."""
     size = max(map(_model_bytes, {str(variant.config.get("model")) for variant in variants}))
     limits = [cores(), psutil.virtual_memory().available // (2e9 + 6 * size)]
@@ -41,8 +42,13 @@ def _model_bytes(model: str) -> float:
     return sum(file.stat().st_size for file in beside if file.is_file())
 
 
-def launch(task: Task, job_overrides: Sequence[Sequence[str]], jobs: int) -> list[JobReturn]:
-    waiting = deque(task.variants[int(job[0].partition("=")[2])] for job in job_overrides)
+def run(task: Task, jobs: int | None, *, spreads: bool) -> None:
+    """With `spreads`, the variants are shared out over all GPUs."""
+    variants = list(task.variants.values())
+    on_gpu = any(backends.named(each.config["backend"]).uses_gpu for each in variants)
+    gpus = all_gpus() if on_gpu else ()
+    task = replace(task, gpus=gpus if on_gpu else None)
+    waiting = deque(variants)
     workers: dict[int, Worker] = {}
     stopping = threading.Event()
 
@@ -55,13 +61,13 @@ def launch(task: Task, job_overrides: Sequence[Sequence[str]], jobs: int) -> lis
     def serve(lane: int) -> None:
         while variant := next_variant():
             worker = workers[lane] = workers.get(lane) or Worker()
-            device = lane % task.spread if task.spread else None
+            device = lane % len(gpus) if spreads and gpus else None
             fit = not stopping.is_set() and task.run_in(worker, variant, device)
             # One that held a GPU takes half a second to end, so it does that beside the others.
             if not (fit and waiting) or worker.memory() > _MOST_IDLE_BYTES:
                 workers.pop(lane).stop()
 
-    lanes = range(min(jobs, len(waiting)))
+    lanes = range(min(jobs or _default_jobs(variants, gpus), len(waiting)))
     pool = ThreadPoolExecutor(max(len(lanes), 1))
     try:
         for served in [pool.submit(serve, lane) for lane in lanes]:
@@ -73,4 +79,3 @@ def launch(task: Task, job_overrides: Sequence[Sequence[str]], jobs: int) -> lis
         pool.shutdown()
         for worker in workers.values():
             worker.stop()
-    return [JobReturn(overrides=job, status=JobStatus.COMPLETED) for job in job_overrides]

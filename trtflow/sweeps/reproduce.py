@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from trtflow import lookup, provenance
 from trtflow.artifacts import (
     Benchmark,
     Context,
@@ -17,15 +16,20 @@ from trtflow.artifacts import (
     Settings,
     Validation,
 )
-from trtflow.encryption import cipher_for
+from trtflow.config.precisions import precision_named
+from trtflow.entry.arguments import key_of
 from trtflow.entry.job import Job, execute
-from trtflow.entry.pipelines import merge
-from trtflow.flow.errors import Rejected, TrtflowError, listed
+from trtflow.entry.yaml_files import merge
 from trtflow.flow.hooks import Hook
-from trtflow.graph import tables
-from trtflow.manifest import copy_engine, open_engine
-from trtflow.measure.budget import BUILT_IN_METRICS, TOLERANCES
-from trtflow.result import Result
+from trtflow.flow.runner import Invocation
+from trtflow.measure.budget import BUILT_IN_METRICS
+from trtflow.precision import tables
+from trtflow.records.encryption import cipher_for
+from trtflow.records.manifest import copy_engine, open_engine, to_json
+from trtflow.records.result import Result
+from trtflow.sources import lookup, provenance
+from trtflow.sources.models import DEMO
+from trtflow.system.errors import Rejected, TrtflowError, listed
 
 _OWN_STAGES = {
     f"trtflow.stages.{name}.{name}"
@@ -48,6 +52,7 @@ _RECIPE = (
 
 def reproduce(
     settings: Settings,
+    invocation: Invocation,
     context: Context,
     *,
     allow_code: Annotated[
@@ -57,9 +62,12 @@ def reproduce(
     """Build `run` again past the cache, and say how the two differ."""
     if not settings.run:
         raise TrtflowError("say which run:  run=RUN_ID or run=FOLDER")
-    record = lookup.require_result(settings.run, settings, context)
+    typed = (key_of(word).partition(".")[0] for word in invocation.overrides)
+    if ignored := [key for key in typed if key in _RECIPE and key != "stages"]:
+        context.warn(f"the record decides {listed(ignored)}, so what you gave is not used.")
+    record = lookup.require_result(settings.run, settings.store, context)
     stored = record.recipe or record.config
-    if not (record.engine and record.model and stored["stages"].get("serialize")):
+    if not (record.engine and record.model and not stored.get("engine")):
         raise TrtflowError(f"{settings.run} built no engine, so there is none to reproduce.")
     if (code := list(_code_named(stored))) and not allow_code:
         raise TrtflowError(
@@ -70,25 +78,34 @@ def reproduce(
             "that engine is encrypted, so this one must be:  encryption.key_file=FILE"
         )
     model = provenance.recorded_model(
-        Origin(record.model.uri, record.model.sha256), record, settings, context
+        Origin(record.model.uri, record.model.sha256),
+        record,
+        settings.model,
+        settings.store,
+        context,
     )
     data = None
     if record.data:
         named = settings.data or (
             record.data.uri if allow_code and not Path(record.data.uri).is_absolute() else None
         )
-        data = provenance.recorded_data(record.data, record, replace(settings, data=named), context)
+        data = provenance.recorded_data(record.data, record, named, settings.store, context)
     config = {key: stored[key] for key in _RECIPE if key in stored}
-    if config["stages"].get("build"):  # a record does not get to name a file to write
-        config = merge(config, {"stages": {"build": {"timing_cache": None}}})
-    if (config["stages"].get("convert") or {}).get("table"):
-        config = merge(config, {"stages": {"convert": _stored_table(record, settings, context)}})
+    for name, stage in config["stages"].items():
+        if stage and stage.get("timing_cache"):  # a record does not get to name a file to write
+            config = merge(config, {"stages": {name: {"timing_cache": None}}})
+        if stage and stage.get("table") and "native_table" in stage:
+            config = merge(config, {"stages": {name: _stored_table(record, settings, context)}})
     recipe = config | {"model": model.uri, "data": record.data and record.data.uri}
     config |= {
-        "model": model.uri if model.uri == lookup.DEMO else str(model.path),
+        "model": model.uri if model.uri == DEMO else str(model.path),
         "data": data,
         "cache": {"enabled": False},
-    } | settings.local()
+        "tracking": {"enabled": False},
+        "device": settings.device,
+        "require_gpu": settings.require_gpu,
+        "encryption": to_json(settings.encryption),
+    }
 
     class Progress(Hook):
         def stage_started(self, name: str) -> None:
@@ -106,7 +123,7 @@ def reproduce(
     engine = open_engine(rebuilt.engine.path)
     engine = copy_engine(
         Engine(engine.path, replace(engine.manifest, model=Origin(model.uri, model.sha256))),
-        context.folder,
+        context.folder / engine.path.name,
     )
     context.cache_hits.append(False)  # only the look-ups were cached
     identical = engine.sha256 == record.engine.sha256
@@ -122,7 +139,7 @@ def _stored_table(record: Result, settings: Settings, context: Context) -> dict[
     table = record.folder / tables.FILE
     if not table.exists() and record.mlflow:
         uri = f"runs:/{record.mlflow.run_id}/{tables.FILE}"
-        table = lookup.fetch(uri, settings, context)
+        table = lookup.fetch(uri, settings.store, context)
     return {"table": str(table), "native_table": None}
 
 
@@ -144,26 +161,25 @@ def _compare_outputs(
     context: Context,
 ) -> None:
     from trtflow.measure.agreement import disagreement
+    from trtflow.samples.cases import cases_for
 
     try:
         place = str(record.folder) if record.engine and record.engine.path.exists() else None
         stored = place or (record.mlflow and record.mlflow.model_uri)
         if not stored:
             raise TrtflowError("the first engine was not kept.")
-        error = disagreement(
-            lookup.find_engine(replace(settings, engine=stored), context),
-            engine,
-            model,
-            settings,
-            context,
+        first = lookup.find_engine(stored, settings.store, context)
+        cases = cases_for(
+            model, engine.manifest.inputs, engine.profiles, settings.sampling, context
         )
+        error = disagreement(first, engine, cases, settings.machine)
     except TrtflowError as problem:
         facts["outputs"] = f"not compared: {str(problem).splitlines()[0]}"
         return
     tolerance = (
         record.validation.tolerance
         if record.validation
-        else TOLERANCES.get(engine.manifest.precision, 0.05)
+        else precision_named(engine.manifest.precision).tolerance or 0.05
     )
     context.log_metric("disagreement", error)
     facts["outputs"] = (

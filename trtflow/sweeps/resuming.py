@@ -5,19 +5,19 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from trtflow import lookup
 from trtflow.artifacts import Context
 from trtflow.entry.api import run_job
 from trtflow.entry.arguments import literal, parse, prepare
 from trtflow.entry.compose import compose
+from trtflow.entry.folders import exclusively
 from trtflow.entry.job import Job, settings_from
 from trtflow.entry.workspace import workspace
-from trtflow.flow import files
-from trtflow.flow.errors import TrtflowError
-from trtflow.result import Results
+from trtflow.records.result import Results
+from trtflow.sources import lookup
+from trtflow.sources.models import find_model
 from trtflow.sweeps.variants import SweepRecord
+from trtflow.system import files
+from trtflow.system.errors import TrtflowError
 
 
 def resume_folder(overrides: Iterable[str]) -> Path | None:
@@ -30,16 +30,9 @@ def resume_folder(overrides: Iterable[str]) -> Path | None:
     return Path(literal(asked[0])).expanduser().absolute()
 
 
-def exclusively(folder: Path) -> contextlib.AbstractContextManager[object]:
-    try:
-        return FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise TrtflowError(f"{folder} is still being run by another process.") from None
-
-
 def check_unchanged(folder: Path, record: SweepRecord) -> None:
     """Variants made from different models, samples or other files must not end in one ranking."""
-    from trtflow.measure.data import data_of
+    from trtflow.samples.data import data_of
 
     results = [result for result in lookup.results_in(folder).values() if result.model]
     distinct = {(r.config["model"], r.config["data"], r.data is None): r for r in results}
@@ -51,8 +44,8 @@ def check_unchanged(folder: Path, record: SweepRecord) -> None:
         ):
             context = Context(folder, cache)
             now = (
-                lookup.find_model(settings.model or lookup.DEMO, settings, context),
-                data_of(settings, context),
+                find_model(settings.model, settings.store, context),
+                data_of(settings.data, context),
             )
         for then, found in zip((result.model, result.data), now, strict=True):
             if then and found and then.sha256 != found.sha256:

@@ -8,16 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trtflow.backends import gpu
 from trtflow.entry.arguments import as_typed
 from trtflow.entry.job import Job, execute, explain
-from trtflow.flow import worker
-from trtflow.flow.errors import TrtflowError
 from trtflow.flow.hooks import Hook
-from trtflow.flow.quiet import Quiet
-from trtflow.manifest import ENGINE_NAMES, set_aside
-from trtflow.result import Failure, Result
+from trtflow.records.manifest import engines_in, set_aside
+from trtflow.records.result import Failure, Result
 from trtflow.sweeps.variants import Variant
+from trtflow.system import gpu, worker
+from trtflow.system.errors import TrtflowError
+from trtflow.system.timing_lock import TimingLock
 from trtflow.tracking.destination import RUN_FILE
 
 
@@ -29,8 +28,7 @@ class Task:
     directory: Path
     variants: Mapping[int, Variant]
     gpus: tuple[gpu.Gpu, ...] | None = None
-    """Known only for this machine. The first `spread` of them share the variants."""
-    spread: int = 0
+    """Known only for this machine."""
     started: Callable[[Variant, str], None] | None = field(default=None, compare=False)
     finished: Callable[[Variant], None] | None = field(default=None, compare=False)
     deadline: float | None = None
@@ -90,20 +88,19 @@ def run_variant(
     with contextlib.chdir(directory):
         try:
             job = replace(Job.of(config, ()), overrides=typed)
-            result = execute(job, folder, [_Reporter()], Quiet(str(sweep)))
+            result = execute(job, folder, [_Reporter()], TimingLock(str(sweep)))
         except (TrtflowError, OSError) as error:
             record_failure(sweep, variant, Failure("settings", explain(error), transient=True))
             return False
     # A fault on the GPU spoils its context for good.
-    return not (result.error and result.error.stage in ("validate", "benchmark") and gpu.all_gpus())
+    return not (result.error and result.engine and gpu.all_gpus())
 
 
 def record_failure(sweep: Path, variant: Variant, failure: Failure) -> None:
     """For a variant that could not leave a result of its own."""
     folder = variant.folder(sweep)
-    for name in ENGINE_NAMES:
-        if (folder / name).exists():
-            set_aside(folder / name)
+    for engine in engines_in(folder):
+        set_aside(engine)
     overrides = tuple(map(as_typed, variant.overrides))
     Result(
         folder, "failed", failure, started=time.time(), overrides=overrides, config=variant.config

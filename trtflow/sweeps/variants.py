@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtflow.entry.arguments import as_typed, parse
-from trtflow.flow.errors import TrtflowError
-from trtflow.manifest import FORMAT, from_json, read_record, to_json, write_record
-from trtflow.result import FILE, SWEEP_FILE, Result
+from trtflow.entry.arguments import as_typed, first_values, is_glob, is_sweep, parse
+from trtflow.entry.choices import files_of
+from trtflow.records.manifest import FORMAT, from_json, read_record, to_json, write_record
+from trtflow.records.result import FILE, SWEEP_FILE, Result
+from trtflow.system.errors import TrtflowError
 
 MOST = 5000
 
@@ -55,16 +56,18 @@ def expand(overrides: Sequence[str]) -> list[tuple[str, tuple[str, ...]]]:
     """Each combination's name and overrides."""
     axes: dict[str, list[str]] = {}
     for text in overrides:
-        override, key = parse(text), text.partition("=")[0]
-        axes.pop(key, None)
-        if not override.is_sweep_override():
+        axes.pop(key := text.partition("=")[0], None)
+        if not is_sweep(text):
             axes[key] = [text]
-        elif text.startswith("hydra") or not override.is_discrete_sweep():
+        elif is_glob(text):
+            options = parse(text).value().filter(files_of(first_values(overrides)).options(key))
+            axes[key] = [f"{key}={option}" for option in options]
+        elif text.startswith("hydra") or not parse(text).is_discrete_sweep():
             raise TrtflowError(
-                f"cannot sweep over {text}. List a setting's values, or use range()."
+                f"cannot sweep over {text}. List a setting's values, use range(), or choose a hydra/sweeper."
             )
         else:
-            values = itertools.islice(override.sweep_string_iterator(), MOST + 1)
+            values = itertools.islice(parse(text).sweep_string_iterator(), MOST + 1)
             axes[key] = list(dict.fromkeys(f"{key}={value}" for value in values))
     count = math.prod(map(len, axes.values()))
     if not 0 < count <= MOST:

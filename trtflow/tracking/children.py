@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from trtflow.flow.quiet import Quiet
-from trtflow.lookup import results_in
-from trtflow.result import FILE, Result, Tracked
+from trtflow.records.result import FILE, Result, Tracked
+from trtflow.sources.lookup import results_in
+from trtflow.system.timing_lock import TimingLock
 from trtflow.tracking import fields, runs, store
 from trtflow.tracking.destination import Destination
 
@@ -21,7 +21,7 @@ def record_later(to: Destination, parent: Path, folder: Path, name: str) -> None
         if parent in _failing:  # with the server down, each would wait out its own retries
             return
         try:
-            with Quiet(str(parent)).working():
+            with TimingLock(str(parent)).working():
                 runs.record(to, folder, name, runs.begin(to, parent, "sweep", None))
         except Exception:  # `settle` tries again, and reports
             _failing.add(parent)
@@ -29,8 +29,8 @@ def record_later(to: Destination, parent: Path, folder: Path, name: str) -> None
     _pending.setdefault(parent, []).append(_uploads.submit(record))
 
 
-def settle(to: Destination, parent: Path, best: Path | None) -> None:
-    """Wait for the children, try again those that failed, and add the best one's engine."""
+def settle(to: Destination, parent: Path, best: list[Path]) -> None:
+    """Wait for the children, try again those that failed, and add the best ones' engines."""
     wait(_pending.pop(parent, []))
     _failing.discard(parent)
     recorded = Result.read(parent).mlflow if (parent / FILE).exists() else None
@@ -39,19 +39,19 @@ def settle(to: Destination, parent: Path, best: Path | None) -> None:
     for name, result in results_in(parent).items():
         if not (result.mlflow and result.mlflow.tracking_uri == to.store):
             runs.record(to, result.folder, name, parent_id)
-    if best and (result := Result.read(best)).mlflow:
-        store.client(to.store).set_tag(parent_id, "trtflow.best", result.mlflow.run_id)
-        if to.log_engines == "best":
-            runs.record(replace(to, log_engines="all"), best, None, parent_id)
+    if ids := [tracked.run_id for each in best if (tracked := Result.read(each).mlflow)]:
+        store.client(to.store).set_tag(parent_id, "trtflow.best", ",".join(ids))
+    for folder in best if to.log_engines == "best" else ():
+        runs.record(replace(to, log_engines="all"), folder, None, parent_id)
 
 
 def close_parent(
-    to: Destination, folder: Path, best: Path | None, status: str, command: str
+    to: Destination, folder: Path, best: list[Path], status: str, command: str
 ) -> Tracked:
     run_id, client = runs.begin(to, folder, "sweep", None), store.client(to.store)
     try:
         settle(to, folder, best)
-        metrics = fields.metrics(Result.read(best)) if best else {}
+        metrics = fields.metrics(Result.read(best[0])) if len(best) == 1 else {}
         tags = {
             "trtflow.command": command[:5000],
             "trtflow.folder": str(folder),

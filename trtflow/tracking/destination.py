@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtflow import sources
 from trtflow.artifacts import Settings
+from trtflow.sources import mlflow_store
 
 RUN_FILE = ".mlflow-run"
 """Holds the folder's run from the moment it opens, so that a second try makes no second run."""
@@ -23,7 +23,7 @@ class Destination:
     @classmethod
     def of(cls, settings: Settings) -> "Destination":
         tracking, output_dir = settings.tracking, settings.output_dir.absolute()
-        store = sources.store_uri(tracking.uri, output_dir)
+        store = mlflow_store.store_uri(settings.store)
         return cls(store, tracking.experiment, output_dir, tracking.log_engines, tracking.log_data)
 
 

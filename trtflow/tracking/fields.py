@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from trtflow.artifacts import Point
-from trtflow.result import Result
+from trtflow.records.result import Result
 
 T = TypeVar("T")
 _LONGEST_KEY, _LONGEST_VALUE = 240, 6000

@@ -14,7 +14,8 @@ def write_model(folder: Path, engine_name: str, manifest: Manifest, run_id: str)
     import mlflow
     from mlflow.models import Model
 
-    from trtflow import __version__, shipping
+    from trtflow import __version__
+    from trtflow.export import shipping
 
     python = platform.python_version()
     needs = [f"mlflow=={mlflow.__version__}", *shipping.requirements(manifest)]

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from trtflow.artifacts import Settings
-from trtflow.flow.errors import TrtflowError
 from trtflow.flow.hooks import Hook
-from trtflow.result import Failure, Result
+from trtflow.records.result import Failure, Result
+from trtflow.system.errors import TrtflowError
 from trtflow.tracking import tracker
 from trtflow.tracking.destination import Destination, run_name
 

@@ -3,10 +3,10 @@
 import tempfile
 from pathlib import Path
 
-from trtflow import sources
 from trtflow.artifacts import Manifest
-from trtflow.flow.errors import TrtflowError
-from trtflow.manifest import from_json, read_record
+from trtflow.records.manifest import from_json, read_record
+from trtflow.sources import mlflow_store
+from trtflow.system.errors import TrtflowError
 from trtflow.tracking import store
 
 
@@ -20,7 +20,7 @@ def register(uri: str, run_id: str, name_and_alias: str, roll_back: bool) -> str
     if not manifests:
         raise TrtflowError(f"run {run_id} holds no engine.")
     with tempfile.TemporaryDirectory() as folder:
-        path = sources.fetch_mlflow(f"runs:/{run_id}/{manifests[0]}", Path(folder), uri)
+        path = mlflow_store.fetch_mlflow(f"runs:/{run_id}/{manifests[0]}", Path(folder), uri)
         manifest = from_json(Manifest, read_record(path), path)
     if obstacle := manifest.obstacle_to_shipping():
         raise TrtflowError(f"the engine was not registered: {obstacle}")

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trtflow import sources
 from trtflow.artifacts import Model
-from trtflow.flow import files, worker
 from trtflow.flow.digest import digest
-from trtflow.manifest import manifest_path, read_manifest
-from trtflow.result import FILE, SWEEP_FILE, Result, Tracked
+from trtflow.records.manifest import manifest_path, read_manifest
+from trtflow.records.result import FILE, SWEEP_FILE, Result, Tracked
+from trtflow.sources import mlflow_store
+from trtflow.system import files, worker
 from trtflow.tracking import fields, store
 from trtflow.tracking.destination import RUN_FILE, Destination, run_name
 
@@ -209,9 +209,9 @@ def _log_data(client: Any, run_id: str, result: Result) -> str | None:
 def _mark_verified(to: Destination, result: Result) -> None:
     """Point from the run that built an engine to the run that checked it."""
     given = str(result.config.get("engine") or "")
-    if result.validation and result.mlflow and sources.is_mlflow(given):
+    if result.validation and result.mlflow and mlflow_store.is_mlflow(given):
         with suppress(Exception):  # that run may be deleted, or another user's
             key = f"trtflow.{result.status}_by"
             store.client(to.store).set_tag(
-                sources.run_id_of(given, to.store), key, result.mlflow.run_id
+                mlflow_store.run_id_of(given, to.store), key, result.mlflow.run_id
             )

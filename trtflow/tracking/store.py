@@ -8,9 +8,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from trtflow import sources, sqlite_store
 from trtflow.flow.digest import digest
-from trtflow.flow.errors import TrtflowError
+from trtflow.sources import mlflow_store, sqlite_store
+from trtflow.system.errors import TrtflowError
 from trtflow.tracking.destination import Destination
 
 
@@ -26,7 +26,7 @@ def lock(store: str, purpose: str = "store") -> FileLock:
 @functools.cache
 def client(store: str) -> Any:
     with lock(store):  # processes that create an SQLite store together corrupt it
-        return sources.client(store)
+        return mlflow_store.client(store)
 
 
 def artifacts(client: Any, run_id: str) -> Any:
@@ -40,7 +40,7 @@ def artifacts(client: Any, run_id: str) -> Any:
 def experiment_id(to: Destination, name: str | None = None) -> str:
     from mlflow.exceptions import MlflowException
 
-    name, is_id = sources.experiment_in_force(name or to.experiment)
+    name, is_id = mlflow_store.experiment_in_force(name or to.experiment)
     if is_id:
         return name
     store = client(to.store)

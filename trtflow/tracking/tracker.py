@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from trtflow.mlflow_worker import mlflow_worker
-from trtflow.result import Result, Tracked
+from trtflow.records.result import Result, Tracked
+from trtflow.sources.mlflow_worker import mlflow_worker
 from trtflow.tracking.destination import Destination
 
 
@@ -25,7 +25,7 @@ def record_child(to: Destination, parent: Path, folder: Path, name: str) -> None
 
 
 def settle(to: Destination, parent: Path) -> None:
-    mlflow_worker.call("tracking.children.settle", to, parent, None)
+    mlflow_worker.call("tracking.children.settle", to, parent, [])
 
 
 def status_of(children: Iterable[Result]) -> str:
@@ -33,7 +33,7 @@ def status_of(children: Iterable[Result]) -> str:
 
 
 def close_parent(
-    to: Destination, folder: Path, best: Path | None, status: str, command: str
+    to: Destination, folder: Path, best: list[Path], status: str, command: str
 ) -> Tracked:
     tracked: Tracked = mlflow_worker.call(
         "tracking.children.close_parent", to, folder, best, status, command

@@ -1,43 +1,39 @@
 """Which precisions a search tries."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from trtflow.artifacts import Network, Settings
+from trtflow.artifacts import Network
 from trtflow.backends import Backend
+from trtflow.config.precisions import FP16, FP32, precision_named
+from trtflow.flow.wiring import Pipeline
 from trtflow.graph import io
-from trtflow.graph.pins import pinned
-from trtflow.graph.request import QUANTIZED, WEIGHTED
-from trtflow.stages.convert import require_ranges
+from trtflow.graph.facts import WEIGHTED
+from trtflow.precision.pins import pinned
+from trtflow.precision.tables import require_ranges
 
 
 def to_try(
-    asked: Sequence[str],
-    network: Network,
-    settings: Settings,
-    backend: Backend,
-    convert: Mapping[str, Any],
+    asked: Sequence[str], network: Network, backend: Backend, stages: Pipeline, data: str | None
 ) -> list[str]:
-    """Those that this model and backend allow, the likeliest winner first.
+    """Those that were `asked` for; else all that this model and backend allow, the likeliest first.
 
-    A mistake in `convert` is refused here: it would fail only some trials, and let a slower one win.
+    A mistake in a pin is refused here: it would fail only some trials, and let a slower one win.
     """
-    if network.precision != "fp32":
+    if network.precision != FP32:
         return [network.precision]
-    if convert["fp16"] or convert["fp32"]:
-        pinned(io.read(network.path), {key: convert[key] for key in ("fp16", "fp32")})
-    if asked or settings.precision != "fp32":  # only the default leaves the choice open
-        for precision in (chosen := list(asked or [settings.precision])):
-            require_ranges(precision, settings, convert["table"])
-        return chosen
+    pins = {name: stages.setting(Network, name) or () for name in (FP16, FP32)}
+    table = stages.setting(Network, "table")
+    if any(pins.values()):
+        pinned(io.read(network.path), pins)
+    for precision in asked:
+        require_ranges(precision, data, table)
     weighted = {op: network.operators.get(op, 0) for op in WEIGHTED}
 
-    def is_possible(precision: str) -> bool:
-        if precision not in QUANTIZED:
-            return not (precision == "bf16" and convert["fp16"])
-        lacking = sum(weighted.get(op, 0) for op in backend.lacking(precision))
-        return bool(settings.data or convert["table"]) and lacking < 0.9 * sum(weighted.values())
+    def is_possible(name: str) -> bool:
+        precision = precision_named(name)
+        if not precision.is_quantized:
+            return name == FP32 or precision.can_overflow or not pins[FP16]
+        lacking = sum(weighted.get(op, 0) for op in backend.lacking(name))
+        return bool(data or table) and lacking < 0.9 * sum(weighted.values())
 
-    on_gpu = ["fp16", "fp32", "bf16", "int8", "fp8"]
-    every = on_gpu if settings.backend == "tensorrt" else ["fp32", "int8", "fp16"]
-    return list(filter(is_possible, every))
+    return list(asked or filter(is_possible, backend.precisions_to_tune or backend.precisions))

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from trtflow.artifacts import Context, Model, Network, Profiles, Settings
-from trtflow.flow.worker import cores
-from trtflow.graph import tables
-from trtflow.graph.request import WEIGHTED
-from trtflow.graph.sensitivity import Switchboard
-from trtflow.measure.cases import Case, cases_for
+from trtflow.artifacts import Context, Model, Network, Profiles
+from trtflow.config.settings import Sampling
+from trtflow.graph.facts import WEIGHTED
 from trtflow.measure.errors import Tally
 from trtflow.measure.validation import add_outputs
+from trtflow.precision import tables
+from trtflow.precision.sensitivity import MixedPrecisionModel
+from trtflow.samples.cases import Case, cases_for
+from trtflow.system.worker import cores
 from trtflow.tuning.blame import Group, blame
 from trtflow.tuning.space import Candidate
 from trtflow.tuning.trials import Trial
@@ -31,12 +32,12 @@ class Repair:
     """Puts a trial's low nodes in order, by the error that each causes for what it costs to keep."""
 
     def __init__(
-        self, trial: Trial, model: Model, network: Network, settings: Settings, context: Context
+        self, trial: Trial, model: Model, network: Network, sampling: Sampling, context: Context
     ) -> None:
         result = trial.result
         assert result.conversion and result.validation and result.profiles
         table = result.folder / tables.FILE
-        self._board = Switchboard(
+        self._mixed = MixedPrecisionModel(
             network.path,
             context.cache.new_folder(),
             trial.candidate.precision,
@@ -44,8 +45,10 @@ class Repair:
             result.conversion.quantized,
             tables.read(table) if table.exists() else {},
         )
-        settings = replace(settings, data_part="search")
-        self._cases = cases_for(model, network.inputs, Profiles(result.profiles), settings, context)
+        as_a_trial = replace(context, data_part="search")
+        self._cases = cases_for(
+            model, network.inputs, Profiles(result.profiles), sampling, as_a_trial
+        )
         worst = max(result.validation.outputs, key=lambda output: output.error).worst_sample
         first = next(iter(self._cases))
         every = itertools.chain(self._cases, self._cases.between())
@@ -53,7 +56,7 @@ class Repair:
         self._samples = [self._few_rows(found, worst)]
         if first.rows != found.rows:
             self._samples.append(self._few_rows(first, worst))
-        self._right = [self._board(case.inputs, ()) for case in self._samples]
+        self._right = [self._mixed(case.inputs, ()) for case in self._samples]
         self._error = functools.cache(self._measure)
         self._order = self._ordered()
 
@@ -71,7 +74,7 @@ class Repair:
     def _measure(self, low: Group) -> float:
         tallies = [Tally(tensor.name) for tensor in self._cases.model.outputs]
         for case, right in zip(self._samples, self._right, strict=True):
-            add_outputs(tallies, self._cases, case, self._board(case.inputs, set(low)), right)
+            add_outputs(tallies, self._cases, case, self._mixed(case.inputs, set(low)), right)
         return max(tally.result(by_variation=False).error for tally in tallies)
 
     def _errors(self, groups: Sequence[Group]) -> list[float]:
@@ -83,7 +86,7 @@ class Repair:
         return dict(zip(nodes, self._errors([(node,) for node in nodes]), strict=True))
 
     def _ordered(self) -> Group:
-        nodes, started = self._board.nodes, time.perf_counter()
+        nodes, started = self._mixed.nodes, time.perf_counter()
         probed = len(self.alone(list(nodes)[: cores()]))
         affordable = int(probed * _SECONDS / (time.perf_counter() - started))
         blamed = blame(list(nodes), self._errors, max(affordable, _FEWEST_MEASUREMENTS), cores())

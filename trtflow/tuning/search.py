@@ -1,10 +1,11 @@
-"""The order of the search: precisions, then mending those that missed, then builder settings."""
+"""The order of the search: precisions, then repairing those that missed, then builder settings."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from trtflow.config.precisions import FP16, FP32
 from trtflow.tuning.repair import Repair
 from trtflow.tuning.space import Candidate
 from trtflow.tuning.trials import Trial, Trials
@@ -47,7 +48,7 @@ class Search:
         ]
         for trial in sorted(missed, key=lambda trial: trial.error * trial.score):
             if not trial.excess and not self._trials.out_of_time:
-                self._mend(trial)
+                self._try_to_repair(trial)
         if (best := self.best) and replace(
             best.candidate, build=(), one_shapes=one_shapes
         ) != likely:
@@ -55,7 +56,7 @@ class Search:
 
     def _others_like(self, candidate: Candidate, range_alone: bool = True) -> list[Candidate]:
         varied = [candidate.with_build(**settings) for settings in self._variations]
-        return [*[replace(candidate, one_shapes=False)] * range_alone, *varied]
+        return [replace(candidate, one_shapes=False), *varied] if range_alone else varied
 
     def _range_keeps_up(self, candidate: Candidate) -> bool:
         """Whether the range alone is worth a try in another precision, going by this one."""
@@ -64,13 +65,13 @@ class Search:
         return not (both and alone and both.score < alone.score * _WORTH_A_TRIAL)
 
     def _could_win(self, trial: Trial) -> bool:
-        """Mending only makes a candidate slower."""
+        """A repair only makes a candidate slower."""
         return trial.score < (self.best.score if self.best else math.inf) * _WORTH_A_TRIAL
 
-    def _mend(self, trial: Trial) -> None:
+    def _try_to_repair(self, trial: Trial) -> None:
         if not self._could_win(trial):
             return
-        if trial.candidate.precision == "fp32":
+        if trial.candidate.precision == FP32:
             self._trials.run(self._more_exact(trial.candidate))
             return
         if (repair := self._repair(trial)) is None:
@@ -89,9 +90,9 @@ class Search:
     def _more_exact(self, candidate: Candidate) -> list[Candidate]:
         """It, and the ways to take out error that the kernels add and the CPU's measure lacks."""
         ways = [candidate]
-        if self._may_widen_sums and candidate.precision == "fp16":
+        if self._may_widen_sums and candidate.precision == FP16:
             ways.append(replace(candidate, fp32_sums=True))
         # TF32 rounds a product's operands as fp16 does, so a node kept in fp32 may need it off.
-        if self._may_drop_tf32 and candidate.precision in ("fp32", "fp16"):
+        if self._may_drop_tf32 and candidate.precision in (FP32, FP16):
             ways.append(ways[-1].with_build(tf32=False))
         return ways

@@ -1,18 +1,16 @@
-"""What a trial can differ in, and the config that builds it."""
+"""What a trial can differ in, and the shapes at which it is timed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from trtflow.artifacts import CORNERS, Profile, Profiles, Range, Shape, Tensor, spell_shapes
-from trtflow.entry.pipelines import Tree, merge
+from trtflow.artifacts import Profile, Profiles, Range, Shape, Tensor, spell_shapes
+from trtflow.config.settings import ProfileSettings, Shapes
 from trtflow.flow.digest import digest
-from trtflow.flow.errors import TrtflowError
 from trtflow.graph.profiles import resolve
-from trtflow.graph.request import QUANTIZED, default_around
-from trtflow.settings import Settings, Shapes
+from trtflow.system.errors import TrtflowError
 
 
 @dataclass(frozen=True)
@@ -40,11 +38,11 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        parts = [
-            self.precision,
-            *["one-shape profiles"] * self.one_shapes,
-            *["fp32 sums"] * self.fp32_sums,
-        ]
+        parts = [self.precision]
+        if self.one_shapes:
+            parts.append("one-shape profiles")
+        if self.fp32_sums:
+            parts.append("fp32 sums")
         if self.kept:
             nodes = f"{len(self.kept)} node{'s' * (len(self.kept) > 1)}"
             parts.append(f"{nodes} higher ({digest(self.kept)[:4]})")
@@ -69,7 +67,7 @@ def targets_of(
     }
     targets = []
     for each in traffic:
-        asked = Settings(
+        asked = ProfileSettings(
             dims=each.dims if each.shapes else dims | each.dims, shapes=Shapes(opt=each.shapes)
         )
         shapes = resolve(asked, inputs)[0].at("opt")
@@ -87,29 +85,3 @@ def one_shape_profiles(profiles: Profiles, targets: Sequence[Target]) -> list[Pr
         for target in targets
         if target.shapes not in present
     ]
-
-
-def config_of(
-    candidate: Candidate, base: Tree, profiles: Profiles, targets: Sequence[Target]
-) -> Tree:
-    """`base` is the tuning run's own config without its tune stage."""
-    every = [*profiles, *(one_shape_profiles(profiles, targets) if candidate.one_shapes else ())]
-    around = base["stages"]["convert"]["around"] or default_around(base["backend"])
-    pin = around if candidate.precision in QUANTIZED else "fp32"
-    stages: Mapping[str, Any] = {
-        "convert": {pin: [*base["stages"]["convert"][pin], *candidate.kept]}
-        | ({"fp32_sums": True} if candidate.fp32_sums else {}),
-        "build": dict(candidate.build),
-        "benchmark": {"shapes": [spell_shapes(target.shapes) for target in targets]},
-    }
-    return merge(base, {"precision": candidate.precision, "stages": stages}) | {
-        "dims": {},
-        "shapes": {},
-        "profiles": [_spelled(profile) for profile in every],
-    }
-
-
-def _spelled(profile: Profile) -> Tree:
-    corners = ("opt",) if profile.is_one_shape else CORNERS
-    shapes = {corner: spell_shapes(profile.at(corner)) for corner in corners}
-    return {"shapes": shapes, "extra_memory_target": profile.extra_memory_target}

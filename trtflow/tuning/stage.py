@@ -5,13 +5,13 @@ from typing import Annotated
 from pydantic import Field
 
 from trtflow import backends
-from trtflow.artifacts import Context, Description, Model, Network, Profiles, Recipe, Settings
-from trtflow.backends import gpu
-from trtflow.flow.errors import CannotRun, TrtflowError
+from trtflow.artifacts import Context, Description, Model, Network, Plan, Profiles, Recipe, Settings
+from trtflow.config.precisions import FP32, PrecisionName
+from trtflow.entry.job import Job
 from trtflow.flow.runner import Invocation, Revision
-from trtflow.flow.typed import AnyCase, Size
-from trtflow.graph.request import PRODUCTS
-from trtflow.settings import Precision
+from trtflow.flow.typed import Size
+from trtflow.graph.facts import PRODUCTS
+from trtflow.system.errors import CannotRun, TrtflowError
 from trtflow.tuning.space import Traffic
 
 
@@ -25,7 +25,7 @@ def tune(
     *,
     seconds: Annotated[float, Field(gt=0), "No trial starts after this long."] = 600,
     precisions: Annotated[
-        tuple[Annotated[Precision, AnyCase], ...],
+        tuple[PrecisionName, ...],
         "The precisions to try; by default `precision` if it is below fp32, else all that can be.",
     ] = (),
     traffic: Annotated[
@@ -36,70 +36,75 @@ def tune(
     max_size: Annotated[Size | None, "Limit on the engine's file."] = None,
 ) -> tuple[Profiles, Settings, Revision, Recipe, Description]:
     """Find the fastest engine inside the budget; the stages after this one then build it."""
-    if settings.backend == "tensorrt" and not gpu.find(settings.device):
+    backend = backends.create(settings.backend, settings.machine)
+    if not backend.can_run:
         raise TrtflowError(
-            "TensorRT engines are ranked by timing them, and there is no GPU.\n"
+            "engines are ranked by timing them, and there is no GPU.\n"
             "  To tune on the CPU:  backend=onnxruntime"
         )
-    from trtflow.measure.cases import cases_for
-    from trtflow.tuning import outcome, space, telling
+    from trtflow.samples.cases import cases_for
+    from trtflow.tuning import outcome, space, summary
+    from trtflow.tuning.configs import Configs
     from trtflow.tuning.precisions import to_try
     from trtflow.tuning.repair import Repair
     from trtflow.tuning.search import Search
     from trtflow.tuning.trials import Objective, Trial, Trials
 
-    if settings.data and cases_for(model, network.inputs, profiles, settings, context).count() < 3:
+    sampling = settings.sampling
+    if settings.data and cases_for(model, network.inputs, profiles, sampling, context).count() < 3:
         raise TrtflowError("tuning takes three samples at least: one is held out for the winner.")
-    base = outcome.base_config(invocation.config, f"{__name__}.tune")
     targets = space.targets_of(profiles, traffic, network.inputs)
     objective = Objective(settings.objective, targets, max_memory, max_size)
+    configs = Configs(invocation, profiles, targets, backend.around)
+    stages = configs.stages
 
-    def config_of(candidate: space.Candidate) -> dict[str, object]:
-        return space.config_of(candidate, base, profiles, targets)
+    def is_left_open(kind: type, setting: str) -> bool:
+        """Whether a stage has this setting, and the user has not set it."""
+        return bool(stages.giving(kind, setting)) and stages.setting(kind, setting) is None
 
     def repair(trial: Trial) -> Repair | None:
+        pin = configs.pin_for(trial.candidate.precision)
+        if not (trial.result.conversion and stages.giving(Network, pin)):
+            return None
         context.progress(f"{trial.candidate.name}: finding the nodes to keep higher")
         try:
-            return (
-                Repair(trial, model, network, settings, context)
-                if trial.result.conversion
-                else None
-            )
+            return Repair(trial, model, network, sampling, context)
         except CannotRun as error:
-            context.warn(f"{trial.candidate.precision} was not mended: {error}")
+            context.warn(f"{trial.candidate.precision} was not repaired: {error}")
             return None
 
-    convert, build = base["stages"]["convert"], base["stages"]["build"]
-    backend, on_gpu = backends.choose(settings), settings.backend == "tensorrt"
-    chosen = to_try(precisions, network, settings, backend, convert)
-    variations = [v for v in backend.variations() if all(build[key] is None for key in v)]
-    standard = backend.library.name == "standard"
+    if not precisions and settings.precision != FP32:  # only the default leaves the choice open
+        precisions = (settings.precision,)
+    chosen = to_try(precisions, network, backend, stages, settings.data)
+    Job.of(configs.to_check(space.Candidate(chosen[0], False), "ENGINE"), ())  # refuses early
     trials = Trials(
-        config_of, objective, settings, invocation.overrides, context, time.time() + seconds
+        configs, objective, settings, invocation.overrides, context, time.time() + seconds
     )
-    has_products = bool(network.operators.keys() & PRODUCTS)
+    has_products = backend.uses_gpu and bool(network.operators.keys() & PRODUCTS)
     search = Search(
         trials,
         repair,
-        variations,
-        may_drop_tf32=standard and build["tf32"] is None,
-        may_widen_sums=on_gpu and has_products and not convert["fp32_sums"],
+        [each for each in backend.variations() if all(is_left_open(Plan, key) for key in each)],
+        may_drop_tf32=backend.can_drop_tf32 and is_left_open(Plan, "tf32"),
+        may_widen_sums=has_products and stages.setting(Network, "fp32_sums") is False,
     )
-    winner: telling.Winner | None = None
-    context.on_finish.append(lambda: telling.write_report(trials, winner, settings))
+    winner: summary.Winner | None = None
+    context.on_finish.append(lambda: summary.write_report(trials, winner, settings.objective))
     try:
-        one_shapes = on_gpu and bool(space.one_shape_profiles(profiles, targets))
-        search.run(chosen, one_shapes)
-        winner = outcome.choose(search, trials, objective, model, settings, context)
+        search.run(chosen, backend.uses_gpu and bool(space.one_shape_profiles(profiles, targets)))
+        winner = outcome.choose(
+            search, trials, objective, model, sampling, settings.machine, context
+        )
     finally:
         trials.close()
     trial = winner.trial
-    config = config_of(trial.candidate)
+    config = configs.to_build(trial.candidate)
+    context.data_part = "holdout"
     assert trial.result.profiles is not None
     return (
         Profiles(trial.result.profiles),
-        replace(settings, precision=trial.candidate.precision, data_part="holdout"),  # type: ignore[arg-type]
-        outcome.revision(config),
+        replace(settings, precision=trial.candidate.precision),
+        Revision({stage.name: config["stages"][stage.name] for stage in stages}),
         outcome.recipe(config, model, context),
-        telling.describe(winner, trials, settings, context),
+        summary.describe(winner, trials, settings.objective, context),
     )

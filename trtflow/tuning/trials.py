@@ -2,21 +2,23 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtflow.artifacts import Context, Settings, Timing, Validation
+from trtflow.config.precisions import FP32
 from trtflow.entry.arguments import prepare
 from trtflow.entry.job import Job
-from trtflow.entry.pipelines import Tree, merge, to_yaml
-from trtflow.flow import files
-from trtflow.flow.errors import TrtflowError
-from trtflow.manifest import open_engine, settle
-from trtflow.result import SWEEP_FILE, Failure, Result
+from trtflow.entry.yaml_files import Tree, to_yaml
+from trtflow.records.manifest import open_engine, settle
+from trtflow.records.result import SWEEP_FILE, Failure, Result
 from trtflow.sweeps.batch import Batch
 from trtflow.sweeps.variants import SweepRecord, Variant
+from trtflow.system import files
+from trtflow.system.errors import TrtflowError
 from trtflow.tracking import tracker
+from trtflow.tuning.configs import Configs
 from trtflow.tuning.space import Candidate, Target
 
 _HOLDOUT = "holdout"
@@ -29,7 +31,7 @@ class Trial:
     score: float = math.inf
     """Milliseconds: a call's for latency, a sample's for throughput."""
     excess: str | None = None
-    """The limit that it is over."""
+    """What rules it out, such as a limit that it is over."""
 
     @property
     def error(self) -> float:
@@ -41,7 +43,7 @@ class Trial:
 
     @property
     def missed_budget(self) -> bool:
-        """In the search. Mending a miss on the held-out samples would let the search see them."""
+        """In the search. Repairing a miss on the held-out samples would let the search see them."""
         on_holdout = self.result.error and self.result.error.stage == _HOLDOUT
         return bool(self.result.validation and not self.result.validation.passed and not on_holdout)
 
@@ -69,6 +71,14 @@ class Objective:
         points = result.benchmark.points
         times: list[Timing] = [point.gpu_ms or point.latency_ms for point in points]
         score = self.score([each.median for each in times], [point.batch for point in points])
+        if (
+            candidate.precision != FP32
+            and result.engine.precision == FP32
+            and not result.conversion
+        ):
+            return Trial(
+                candidate, result, score, f"no stage converted it to {candidate.precision}"
+            )
         memory = max(point.device_memory_bytes or result.engine.bytes for point in points)
         limits = (
             ("max_size", self.max_size, result.engine.bytes),
@@ -85,14 +95,14 @@ class Objective:
 class Trials:
     def __init__(
         self,
-        config_of: Callable[[Candidate], Tree],
+        configs: Configs,
         objective: Objective,
         settings: Settings,
         overrides: Sequence[str],
         context: Context,
         deadline: float,
     ) -> None:
-        self._config_of, self._objective, self._context = config_of, objective, context
+        self._configs, self._objective, self._context = configs, objective, context
         self.folder, self.deadline = context.folder, deadline
         self.done: dict[Candidate, Trial] = {}
         words = prepare(overrides).overrides
@@ -115,12 +125,7 @@ class Trials:
         """The first ever runs whatever the time; no other starts past the deadline."""
         asked = list(dict.fromkeys(candidates))
         new = [candidate for candidate in asked if candidate not in self.done]
-        # Timed even if it misses the budget, to show whether mending it could pay.
-        quick = {
-            "data_part": "search",
-            "stages": {"benchmark": {"before": "validate", "warmup": 0.03, "seconds": 0.08}},
-        }
-        variants = [self._variant(each.name, merge(self._config_of(each), quick)) for each in new]
+        variants = [self._variant(each.name, self._configs.to_try(each)) for each in new]
         self._batch.run(variants, self.deadline)
         if (
             not self.done
@@ -135,12 +140,7 @@ class Trials:
 
     def on_holdout(self, candidate: Candidate, engine: Path) -> Result | None:
         """Verify a trial's engine on the samples that no trial has seen."""
-        config = self._config_of(candidate)
-        stages = {
-            "recall": {"_target_": "trtflow.stages.recall.recall"},
-            "validate": config["stages"]["validate"],
-        }
-        config = config | {"engine": str(engine), "data_part": "holdout", "stages": stages}
+        config = self._configs.to_check(candidate, str(engine))
         variant = self._variant(f"{candidate.name}, on the holdout", config)
         self._batch.run([variant])
         checked = variant.result(self.folder)

@@ -1,3 +1,3 @@
-# Worker processes on this machine. `jobs` sets how many.
-_target_: hydra_plugins.trtflow_launcher.ParallelLauncher
-n_jobs: 1
+# Worker processes on this machine, which is the default. `jobs` sets how many.
+defaults:
+  - basic

@@ -1,28 +1,62 @@
 """Parsing and building in a process of their own, because the native code can abort."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trtflow.artifacts import Context, Plan, Profiles, Settings, Tensor
-from trtflow.backends import gpu
+from trtflow.artifacts import Context, Library, Manifest, Plan, Profiles, Tensor
+from trtflow.backends.base import Backend
 from trtflow.backends.options import BuildOptions, Refusal, Unsupported
 from trtflow.backends.tensorrt import library
-from trtflow.flow import files
+from trtflow.config.precisions import FP16, PRECISIONS, precision_named
 from trtflow.flow.digest import digest
-from trtflow.flow.errors import TrtflowError
-from trtflow.flow.worker import Crashed, Worker, forget_after_fork
-from trtflow.graph.facts import facts_of
+from trtflow.graph.cached import facts_of
+from trtflow.system import files, gpu
+from trtflow.system.errors import TrtflowError
+from trtflow.system.worker import Crashed, Worker, forget_after_fork
 
 
-class TensorRT:
-    def __init__(self, settings: Settings) -> None:
-        self.library = library.find(settings.tensorrt.library, to_build=True)
-        self._device, self._loose = settings.device, settings.kernel_cache
-        self._plugins = tuple(path.absolute() for path in settings.tensorrt.plugins)
-        self.never: Mapping[str, str] = library.refused_by_builder(self.library)
+class TensorRT(Backend):
+    name = "tensorrt"
+    file_name = "model.engine"
+    loader = "trtflow.runtime.tensorrt.load"
+    uses_gpu = True
+    precisions = tuple(PRECISIONS)
+    precisions_to_tune = tuple(dict.fromkeys([FP16, *PRECISIONS]))
+    around = FP16
+    can_partition = True
+
+    @functools.cached_property
+    def library(self) -> Library:
+        return library.find(self.machine.tensorrt.library, to_build=True)
+
+    @property
+    def _plugins(self) -> tuple[Path, ...]:
+        return tuple(path.absolute() for path in self.machine.tensorrt.plugins)
+
+    @classmethod
+    def requirements(cls, built: Library) -> list[str]:
+        pinned = library.requirement(built.name, built.version)
+        return ["cuda-python>=13,<14", "nvidia-ml-py", pinned]
+
+    @classmethod
+    def can_hang_on_loops(cls, built: Library) -> bool:
+        return built.name == "rtx"
+
+    @classmethod
+    def triton_backend(cls, manifest: Manifest) -> str | None:
+        return "tensorrt" if manifest.library.name == "standard" else None
+
+    @property
+    def can_drop_tf32(self) -> bool:
+        return self.library.name == "standard"
+
+    @property
+    def never(self) -> Mapping[str, str]:
+        return library.refused_by_builder(self.library)
 
     def lacking(self, precision: str) -> dict[str, str]:
         return library.lacking(self.library, precision)
@@ -43,7 +77,7 @@ class TensorRT:
             return error.refusals
         return []
 
-    def start_builder(self) -> None:
+    def start(self) -> None:
         """Have a worker ready, if this build can take a shared one."""
         if not (spare or self._plugins or library.needs_gpu(self.library, BuildOptions())):
             worker = _without_gpu()
@@ -59,27 +93,35 @@ class TensorRT:
     def variations(self) -> list[dict[str, Any]]:
         return library.variations(self.library)
 
-    def target(self, options: BuildOptions) -> object:
+    def check(self, options: BuildOptions, precision: str, context: Context) -> object:
         library.check_options(self.library, options)
+        if options.dla_core is not None and not precision_named(precision).on_dla:
+            raise TrtflowError("DLA computes in fp16 or int8. Ask for one:  precision=fp16")
+        if options.tf32 is False and not self.can_drop_tf32:
+            context.warn(
+                "build.tf32=false is set, but on an H100 TensorRT-RTX 1.6 rounds to TF32 regardless."
+            )
         return self._gpu(options)
 
     def fingerprint(self) -> object:
-        return self.library, library.fingerprint(), self._plugins
+        return library.fingerprint(), self._plugins
 
     def build(
         self, path: Path, profiles: Profiles, options: BuildOptions, folder: Path, context: Context
     ) -> Plan:
-        if self.library.name == "standard" and self._loose and not options.timing_cache:
-            shared = digest((self.library, self._gpu(options)))[:16]
-            options = replace(options, timing_cache=self._loose / f"{shared}.timings")
-        arguments = (self._gpu(options), path, profiles, options, folder / "model.engine")
+        if options.timing_cache:  # the worker may be in another folder
+            options = replace(options, timing_cache=options.timing_cache.absolute())
+        elif self.library.name == "standard" and (folder_to_share := self.machine.kernel_cache):
+            name = digest((self.library, self._gpu(options)))[:16]
+            options = replace(options, timing_cache=folder_to_share / f"{name}.timings")
+        arguments = (self._gpu(options), path, profiles, options, folder / self.file_name)
         with gpu.working(arguments[0]):
             plan: Plan = self._call("builder.build", context, options.timeout, *arguments)
         return plan
 
     def _gpu(self, options: BuildOptions) -> gpu.Gpu | None:
         if library.needs_gpu(self.library, options):
-            return gpu.require(self._device, f"this build with {self.library}")
+            return gpu.require(self.machine.device, f"this build with {self.library}")
         return None
 
     def _call(self, name: str, context: Context, timeout: float | None, *arguments: Any) -> Any:

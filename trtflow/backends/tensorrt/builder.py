@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from trtflow.artifacts import Plan, Profile, Profiles, Range
-from trtflow.backends.gpu import Gpu
 from trtflow.backends.options import BuildOptions, Refusal
 from trtflow.backends.tensorrt import timing_cache
 from trtflow.backends.tensorrt.library import Api, tidy
 from trtflow.backends.tensorrt.parser import Parsed, all_refusals, start
 from trtflow.backends.tensorrt.races import can_race, racing_kernels
-from trtflow.flow import worker
-from trtflow.flow.errors import Shortage, TrtflowError, lacks_memory
+from trtflow.system import worker
+from trtflow.system.errors import OutOfResources, TrtflowError, lacks_memory
+from trtflow.system.gpu import Gpu
 
 _MOST_REBUILDS = 8  # unfusing changes the order of the kernels, which can show new races
 _FLAGS = {
@@ -113,7 +113,7 @@ def _build(
     if plan is None:
         reason = api.errors()
         if lacks_memory(reason) and options.workspace is None:
-            raise Shortage(f"{api.library} ran out of memory in the build: {reason}")
+            raise OutOfResources(f"{api.library} ran out of memory in the build: {reason}")
         if refusals := _blamed(path, reason):
             return refusals
         remedy = "To run what it lacks on ONNX Runtime:  partition.enabled=true"

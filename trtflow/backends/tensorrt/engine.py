@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from trtflow.artifacts import Layer, Manifest, Profile, Range, Shape, Tensor, spell
-from trtflow.backends.gpu import Gpu
 from trtflow.backends.tensorrt.library import Api
 from trtflow.backends.tensorrt.races import can_race, racing_kernels
-from trtflow.flow.errors import InputError, TrtflowError, unknown
+from trtflow.system.errors import InputError, TrtflowError, unknown
+from trtflow.system.gpu import Gpu
 
 Strategy = Literal["static", "on_profile_change", "user_managed"]
 

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from trtflow.artifacts import Library
-from trtflow.backends.gpu import OUT_OF_MEMORY
 from trtflow.backends.options import BuildOptions
-from trtflow.flow import files
 from trtflow.flow.digest import installed, installed_now
-from trtflow.flow.errors import Shortage, TrtflowError, lacks_memory, unknown
+from trtflow.system import files
+from trtflow.system.errors import OutOfResources, TrtflowError, lacks_memory, unknown
+from trtflow.system.gpu import OUT_OF_MEMORY
 
 _MODULES = {"rtx": ("tensorrt_rtx",), "standard": ("tensorrt", "tensorrt_lean")}
 _INSTALL = {"rtx": "tensorrt-rtx", "standard": "tensorrt"}
@@ -93,14 +93,14 @@ def variations(library: Library) -> list[dict[str, Any]]:
 
 
 def needs_gpu(library: Library, options: BuildOptions) -> bool:
-    return library.name == "standard" or "current" in (options.target_gpus or ())
+    return library.name == "standard" or "current" in options.target_gpus
 
 
 def check_options(library: Library, options: BuildOptions) -> None:
     """Refuse by name what this library would refuse late, or accept and ignore."""
     given = options.given()
     version = tuple(int(part) for part in re.findall(r"\d+", library.version)[:2])
-    lacks = ["target_gpus"] * (options.target_gpus != ("current",))
+    lacks = [] if options.target_gpus == ("current",) else ["target_gpus"]
     if library.name == "rtx":
         lacks = [
             "optimization_level",
@@ -178,7 +178,7 @@ class Api:
         """For a call that TensorRT refused, with its reason."""
         reason = self.errors()
         if lacks_memory(reason):
-            return Shortage(f"{what}: {OUT_OF_MEMORY}")
+            return OutOfResources(f"{what}: {OUT_OF_MEMORY}")
         return kind(f"{what}: {reason}")
 
     def dtype(self, dtype: Any) -> str:
@@ -214,9 +214,11 @@ class Api:
                 f"build.dla_core={options.dla_core}: this machine has {builder.num_DLA_cores}."
             )
         config.default_device_type, config.DLA_core = self.trt.DeviceType.DLA, options.dla_core
-        flags = ["GPU_FALLBACK"] * (options.gpu_fallback is not False)
+        flags = [] if options.gpu_fallback is False else ["GPU_FALLBACK"]
         if self._has_precision_flags:
-            flags += ["FP16", "PREFER_PRECISION_CONSTRAINTS", *["INT8"] * quantized]
+            flags += ["FP16", "PREFER_PRECISION_CONSTRAINTS"]
+            if quantized:
+                flags.append("INT8")
         for flag in flags:
             config.set_flag(getattr(self.trt.BuilderFlag, flag))
 

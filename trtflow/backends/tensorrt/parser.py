@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from trtflow.artifacts import Tensor
-from trtflow.backends.gpu import Gpu
 from trtflow.backends.options import Refusal
 from trtflow.backends.tensorrt import library
 from trtflow.backends.tensorrt.library import Api
-from trtflow.flow.errors import Shortage, TrtflowError, lacks_memory, listed
 from trtflow.graph.facts import Facts
+from trtflow.system.errors import OutOfResources, TrtflowError, lacks_memory, listed
+from trtflow.system.gpu import Gpu
 
 _MOST_ROUNDS = 100
 
@@ -52,7 +52,7 @@ class Parsed:
             Refusal(error.node_name(), error.node_operator(), _reason(error)) for error in errors
         ]
         for each in (each for each in self.refusals if lacks_memory(each.reason)):
-            raise Shortage(f"{api.library} ran out of memory in the parser: {each.reason}")
+            raise OutOfResources(f"{api.library} ran out of memory in the parser: {each.reason}")
 
     def inputs(self) -> list[Any]:
         return [self.network.get_input(i) for i in range(self.network.num_inputs)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from trtflow.flow import files
+from trtflow.system import files
 
 
 def _read(config: Any, path: Path) -> Any:

@@ -1,0 +1,1 @@
+"""Engines for places that have no trtflow."""

@@ -1,0 +1,143 @@
+"""Writing a model into a Triton repository."""
+
+import json
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+
+from trtflow import backends
+from trtflow.artifacts import Engine, Manifest, Tensor
+from trtflow.export import shipping
+from trtflow.records.manifest import copy_engine
+from trtflow.system import files
+from trtflow.system.errors import TrtflowError
+
+_TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bool": "BOOL"}
+_TYPES |= {f"{u}int{bits}": f"{u}int{bits}".upper() for u in ("", "u") for bits in (8, 16, 32, 64)}
+_MODEL_PY = '''\
+"""Runs the engine in this folder through trtflow's runtime, which is here too."""
+
+import sys
+from pathlib import Path
+
+import triton_python_backend_utils as triton
+
+HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE / "code"))
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        from trtflow_loader import load
+
+        self.engine = load(HERE, device=int(args["model_instance_device_id"]))
+
+    def execute(self, requests):
+        return [self.respond(request) for request in requests]
+
+    def respond(self, request):
+        try:
+            inputs = {}
+            for tensor in self.engine.inputs:
+                array = triton.get_input_tensor_by_name(request, tensor.name).as_numpy()
+                inputs[tensor.name] = array if tensor.shape else array.reshape(())
+            outputs = self.engine(inputs)
+        except Exception as error:
+            return triton.InferenceResponse([], error=triton.TritonError(str(error)))
+        return triton.InferenceResponse(
+            [triton.Tensor(name, array.reshape(array.shape or 1)) for name, array in outputs.items()]
+        )
+
+    def finalize(self):
+        self.engine.close()
+'''
+
+
+def backend_for(manifest: Manifest) -> str:
+    """Triton's own backends read neither RTX's plans nor scalars; its Python backend runs both."""
+    scalars = any(not tensor.shape for tensor in (*manifest.inputs, *manifest.outputs))
+    own = backends.named(manifest.backend).triton_backend(manifest)
+    return own if own and manifest.is_plain and not scalars else "python"
+
+
+def export(engine: Engine, repository: Path, name: str) -> dict[str, str]:
+    manifest, home = engine.manifest, repository / name
+    backend, text = backend_for(manifest), config(engine.manifest, name)
+    written = home / "config.pbtxt"
+    if written.exists() and written.read_text("utf-8") != text:
+        raise TrtflowError(
+            f"{written} is another config, which the versions there may need.\n"
+            "  Choose another export.name, or move that folder away."
+        )
+    home.mkdir(parents=True, exist_ok=True)
+    staged = Path(tempfile.mkdtemp(prefix=".", dir=home))  # a polling Triton sees whole versions
+    try:
+        file_name = "model.plan" if backend == "tensorrt" else backends.file_name(manifest)
+        copy_engine(engine, staged / file_name)
+        if backend == "python":
+            shipping.copy_runtime(staged / "code")
+            (staged / "model.py").write_text(_MODEL_PY)
+            (staged / "requirements.txt").write_text(
+                "\n".join(shipping.requirements(manifest)) + "\n"
+            )
+        staged.chmod(home.stat().st_mode)
+        number = 1 + max(
+            (int(old.name) for old in home.iterdir() if old.name.isdecimal()), default=0
+        )
+        files.write_text(written, text)
+        version = staged.rename(home / str(number))
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+    facts = {"model": str(version), "Triton backend": backend, "needs": str(manifest.library)}
+    if backend == "python":
+        facts["in Triton's Python"] = shlex.join(
+            ["pip", "install", "-r", str(version / "requirements.txt")]
+        )
+    return facts | {"serve": shlex.join(["tritonserver", f"--model-repository={repository}"])}
+
+
+def config(manifest: Manifest, name: str) -> str:
+    backend = backend_for(manifest)
+    batch = _max_batch(manifest) if backend != "python" else 0
+    lines = [f"name: {_quoted(name)}", f'backend: "{backend}"', f"max_batch_size: {batch}"]
+    for kind, tensors in (("input", manifest.inputs), ("output", manifest.outputs)):
+        lines += [f"{kind} {{ {_tensor(tensor, backend, batch)} }}" for tensor in tensors]
+    group = "kind: KIND_GPU" if backends.named(manifest.backend).uses_gpu else "kind: KIND_CPU"
+    if backend == "tensorrt":
+        group += f" profile: {json.dumps([str(index) for index in range(len(manifest.profiles))])}"
+    lines.append(f"instance_group {{ {group} }}")
+    if batch:
+        lines.append("dynamic_batching { }")
+    return "\n".join(lines) + "\n"
+
+
+def _max_batch(manifest: Manifest) -> int:
+    """Triton may join requests only if all tensors lead with one dimension that takes any size."""
+    tensors = (*manifest.inputs, *manifest.outputs)
+    leading = {tensor.dims[0] for tensor in tensors}
+    if None in leading or len(leading) > 1 or any(len(tensor.shape) < 2 for tensor in tensors):
+        return 0
+    ranges = [profile.ranges[0] for profile in manifest.profiles]
+    most = max(each.max[0] for each in ranges)
+    whole = all(each.min[0] <= 1 and each.max[0] == most for each in ranges)
+    return most if whole and "batch" in str(leading.pop()).lower() else 0
+
+
+def _tensor(tensor: Tensor, backend: str, batch: int) -> str:
+    types = _TYPES | ({"bfloat16": "BF16"} if backend == "tensorrt" else {})
+    if tensor.dtype not in types:
+        raise TrtflowError(
+            f"Triton's {backend} backend can't pass \"{tensor.name}\", a {tensor.dtype}."
+        )
+    dims = list(tensor.shape[1:] if batch else tensor.shape) or [1]
+    text = f"name: {_quoted(tensor.name)} data_type: TYPE_{types[tensor.dtype]} dims: {dims}"
+    return text + (
+        " is_shape_tensor: true" if tensor.is_shape_tensor and backend == "tensorrt" else ""
+    )
+
+
+def _quoted(text: str) -> str:
+    from google.protobuf.text_encoding import CEscape
+
+    return f'"{CEscape(text.encode(), False)}"'

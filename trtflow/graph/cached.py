@@ -1,0 +1,31 @@
+"""A model's facts and hash, from the cache where it has them."""
+
+from pathlib import Path
+
+from trtflow.artifacts import Context
+from trtflow.flow.digest import digest, installed
+from trtflow.graph.facts import Facts
+from trtflow.graph.weights import weights_file
+from trtflow.system import files
+
+
+def versions() -> dict[str, str | None]:
+    """The libraries that shape a graph or its reference outputs, for cache keys."""
+    names = ("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy", "ml-dtypes")
+    return {name: installed().get(name) for name in names}
+
+
+def facts_of(path: Path, context: Context) -> Facts:
+    def survey(_: Path) -> Facts:
+        from trtflow.graph.survey import survey
+
+        return survey(path)
+
+    key = ("facts", files.sha256(path))
+    return context.once(key, lambda: context.cached((key, versions()), survey))
+
+
+def content_hash(path: Path, context: Context) -> str:
+    """The hash of a graph with its external weights; without any, the file's own SHA-256."""
+    weights = [weights_file(path, *each) for each in facts_of(path, context).weights.items()]
+    return digest([path, *weights]) if weights else files.sha256(path)

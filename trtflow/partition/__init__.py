@@ -1,0 +1,1 @@
+"""Models that a backend can take only in parts."""

@@ -1,0 +1,1 @@
+"""Rewriting a graph in a lower precision."""

@@ -1,0 +1,65 @@
+"""The samples on which a conversion measures its ranges."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from trtflow.artifacts import Shape
+from trtflow.graph.facts import Scale
+from trtflow.samples import synthetic
+from trtflow.samples.cases import Cases
+from trtflow.samples.data import Arrays
+
+_ROWS = 2
+
+
+class Calibration:
+    """The user's samples, or random ones at each profile's largest shapes."""
+
+    def __init__(self, cases: Cases, scales: Sequence[Scale]) -> None:
+        self._cases, self._scales = cases, tuple(scales)
+        self.kind: Literal["real", "random"] = "real" if cases.data else "random"
+
+    def _distinct(self, corners: tuple[str, ...]) -> list[dict[str, Shape]]:
+        """Where samples don't mix, batch size changes no range: all batch sizes share the work."""
+        cases, found = self._cases, []
+        dims = {t.dims[cases.axes[t.name]] for t in cases.inputs if t.name in cases.axes}
+        apart = None not in dims and all(dims & {*tensor.dims} for tensor in cases.model.outputs)
+        for corner in cases.profiles.corners(corners):
+            shapes = dict(corner.shapes)
+            for name, axis in cases.axes.items() if apart else ():
+                shapes[name] = (*shapes[name][:axis], _ROWS, *shapes[name][axis + 1 :])
+            if shapes not in found:
+                found.append(shapes)
+        return found
+
+    def _largest(self) -> list[dict[str, Shape]]:
+        every = self._distinct(("max",))
+
+        def within(inner: dict[str, Shape], outer: dict[str, Shape]) -> bool:
+            return all(
+                a <= b for name in inner for a, b in zip(inner[name], outer[name], strict=True)
+            )
+
+        return [s for s in every if not any(s != other and within(s, other) for other in every)]
+
+    @property
+    def key(self) -> object:
+        cases = self._cases
+        if cases.data:
+            return cases.data, cases.roles, self._largest()
+        return cases.seed, cases.domains, self._scales, self._largest()
+
+    def __iter__(self) -> Iterator[tuple[Arrays, bool]]:
+        """Each call's inputs, and whether they are a worst case rather than typical."""
+        cases = self._cases
+        if cases.data:
+            yield from ((case.inputs, False) for case in cases.real(once=True))
+            return
+        seed = (cases.seed, synthetic.RANGES)
+        for shapes in self._largest():
+            for draw in range(max(len(self._scales), 2)):  # two at least, to flip the flags
+                scale = self._scales[draw % len(self._scales)]
+                inputs = synthetic.generate(
+                    cases.inputs, cases.domains, shapes, seed, draw=draw, scale=scale
+                )
+                yield inputs, scale == "pixels"

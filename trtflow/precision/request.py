@@ -1,0 +1,18 @@
+"""What a conversion is asked for. Plain values, for cache keys."""
+
+from dataclasses import dataclass, field
+
+from trtflow.config.precisions import FP16
+
+
+@dataclass(frozen=True)
+class Request:
+    """`pins` holds patterns by precision; `lacking`, operators that the backend can't lower."""
+
+    precision: str
+    pins: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    lacking: dict[str, str] = field(default_factory=dict)
+    for_cpu: bool = False
+    around: str = FP16
+    """The precision of what is not quantized."""
+    fp32_sums: bool = False

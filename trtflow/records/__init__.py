@@ -1,0 +1,1 @@
+"""What users keep: results, manifests and encrypted engines."""

@@ -1,0 +1,230 @@
+"""Reading the user's samples: files, folders of them, or a function."""
+
+import difflib
+import re
+import zipfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from trtflow.artifacts import Context, Model, Origin, Tensor
+from trtflow.flow.digest import digest
+from trtflow.flow.typed import locate
+from trtflow.system import files
+from trtflow.system.errors import TrtflowError, describe, listed
+
+Arrays = dict[str, np.ndarray]
+FUNCTION = re.compile(r"[^\W\d][\w.]*[.:](?!np[yz]$)[^\W\d]\w*")
+
+
+@dataclass(frozen=True)
+class Record:
+    """One file's arrays, by the model's names. Large ones are mapped, not read."""
+
+    label: str
+    inputs: Arrays
+    expected: Arrays
+
+
+@dataclass(frozen=True)
+class Data:
+    uri: str = field(compare=False)
+    sha256: str
+    sources: tuple[Path, ...] = field(compare=False)
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.uri, self.sha256)
+
+    def unused(self, model: Model) -> list[str]:
+        """The names of the arrays that are neither inputs nor outputs, in the first file."""
+        if self.sources[0].suffix.lower() != ".npz":
+            return []
+        with zipfile.ZipFile(self.sources[0]) as archive:
+            names = [name.removesuffix(".npy") for name in archive.namelist()]
+        known = {tensor.name for tensor in (*model.inputs, *model.outputs)} | {"labels"}
+        return [name for name in names if name not in known] if len(names) > 1 else []
+
+    def records(self, model: Model) -> Iterator[Record]:
+        for source in self.sources:
+            is_inside = source.parent.is_relative_to(self.uri)
+            label = source.relative_to(self.uri).as_posix() if is_inside else source.name
+            try:
+                arrays = _read(source, model, label)
+            except (ValueError, EOFError, OSError, zipfile.BadZipFile) as error:
+                pickled = "pickle" in str(error).lower() or "objects" in str(error)
+                cause = (
+                    "it holds pickled objects, or is no NumPy file" if pickled else describe(error)
+                )
+                raise TrtflowError(
+                    f"cannot read {source}: {cause}. Save arrays of numbers."
+                ) from None
+            yield _named(label, arrays, model)
+
+
+def data_of(uri: str | None, context: Context) -> Data | None:
+    """The run's samples. A function is called once, so that every stage sees the same ones."""
+    return context.once(("data", uri), lambda: _open(uri, context)) if uri else None
+
+
+def _open(uri: str, context: Context) -> Data:
+    path = Path(uri).expanduser().absolute()
+    if not path.exists():
+        if not FUNCTION.fullmatch(uri):
+            raise TrtflowError(f"data: there is no file or folder at {path}")
+        return _spool(uri, context.cache.new_folder())
+    if path.is_file():
+        if path.suffix.lower() not in (".npz", ".npy"):
+            raise TrtflowError(f"data: {path} is neither a .npz nor a .npy file.")
+        context.watch([path])
+        return Data(str(path), files.sha256(path), (path,))
+    found = list(_sample_files(path))
+    if not found:
+        raise TrtflowError(f"data: {path} holds no .npz, .npy or test_data_set_* folder.")
+    context.watch(file for each in found for file in files.files_under(each) or [each])
+    return Data(str(path), digest(found), tuple(found))
+
+
+def _sample_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """In subfolders too, but for hidden ones. A folder of ONNX's test data is one sample."""
+    if any(folder.glob("input_*.pb")):
+        yield folder
+        return
+    above = (*above, folder.resolve())
+    for entry in sorted(folder.iterdir(), key=_natural):
+        if entry.name.startswith("."):
+            continue
+        if entry.is_dir():
+            if entry.resolve() not in above:  # a link back up
+                yield from _sample_files(entry, above)
+        elif entry.suffix.lower() in (".npz", ".npy"):
+            yield entry
+
+
+def _natural(path: Path) -> list[object]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)]
+
+
+def _spool(target: str, folder: Path) -> Data:
+    given = locate(target)()
+    batches = [given] if isinstance(given, Mapping | np.ndarray) else given
+    if not isinstance(batches, Iterable):
+        raise TrtflowError(f"data: {target} must return or yield dicts of arrays.")
+    sources, hashes = [], []
+    for number, batch in enumerate(batches):
+        named = batch if isinstance(batch, Mapping) else {"arr_0": batch}
+        arrays = {str(name): np.asarray(array) for name, array in named.items()}
+        sources.append(folder / f"sample {number}.npz")
+        with zipfile.ZipFile(sources[-1], "w") as archive:  # np.savez reserves some names
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+        hashes.append(digest(arrays))
+    if not sources:
+        raise TrtflowError(f"data: {target} gave no samples.")
+    return Data(target, digest(hashes), tuple(sources))
+
+
+def _read(source: Path, model: Model, label: str) -> Arrays:
+    if source.is_dir():
+        return _test_set(source, "input", model.inputs) | _test_set(source, "output", model.outputs)
+    if source.suffix.lower() == ".npy":
+        return {"arr_0": np.load(source, mmap_mode="r")}
+    with zipfile.ZipFile(source) as archive:
+        members = {
+            each.filename[:-4]: each
+            for each in archive.infolist()
+            if each.filename.endswith(".npy")
+        }
+        wanted = {tensor.name for tensor in (*model.inputs, *model.outputs)}
+        if not all(tensor.name in members for tensor in model.inputs):
+            wanted = set(members)  # the one unnamed array, or those to list in the error
+        _refuse_misspelled(members, model, label)
+        return {n: _member(source, archive, each) for n, each in members.items() if n in wanted}
+
+
+def _refuse_misspelled(names: Collection[str], model: Model, label: str) -> None:
+    """An array that is all but named like an output is meant as its expected values."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[\W_]", "", name.casefold())
+
+    known = {tensor.name for tensor in (*model.inputs, *model.outputs)} | {"labels"}
+    absent = {plain(t.name): t.name for t in model.outputs if t.name not in names}
+    for name in (name for name in names if name not in known):
+        for close in difflib.get_close_matches(plain(name), absent, 1, 0.8):
+            raise TrtflowError(
+                f'data: {label} has an array "{name}", and the model an output "{absent[close]}".\n'
+                f'  If it holds that output\'s expected values, name it "{absent[close]}";'
+                " if not, give it a name that is less alike."
+            )
+
+
+def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    """NumPy can't map an array inside a .npz, though an uncompressed one lies there as it is."""
+    with archive.open(member) as file:
+        if member.compress_type != zipfile.ZIP_STORED or member.file_size < 2**24:
+            return np.lib.format.read_array(file)
+        version = np.lib.format.read_magic(file)
+        formats = np.lib.format
+        read = formats.read_array_header_1_0 if version == (1, 0) else formats.read_array_header_2_0
+        shape, fortran, dtype = read(file)
+        header = file.tell()
+    if dtype.hasobject:
+        raise ValueError("pickle")
+    name_and_extra = np.fromfile(path, "<u2", 2, offset=member.header_offset + 26)
+    start = member.header_offset + 30 + int(name_and_extra.sum()) + header
+    return np.memmap(path, dtype, "r", start, shape, "F" if fortran else "C")
+
+
+def _test_set(folder: Path, kind: str, tensors: Sequence[Tensor]) -> Arrays:
+    """ONNX's test data: by name where the files have the model's names, else by position."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        protos = [
+            onnx.load_tensor(file) for file in sorted(folder.glob(f"{kind}_*.pb"), key=_natural)
+        ]
+    except DecodeError as error:
+        raise ValueError(error) from None
+    names = [tensor.name for tensor in tensors]
+    if all(proto.name in names for proto in protos):
+        names = [proto.name for proto in protos]
+    return {name: onnx.numpy_helper.to_array(p) for name, p in zip(names, protos, strict=False)}
+
+
+def _named(label: str, arrays: Arrays, model: Model) -> Record:
+    if list(arrays) == ["arr_0"] and len(model.inputs) == 1:
+        arrays = {model.inputs[0].name: arrays["arr_0"]}
+    if missing := [tensor.name for tensor in model.inputs if tensor.name not in arrays]:
+        held = listed(f"{name} {list(array.shape)}" for name, array in arrays.items())
+        raise TrtflowError(
+            f"data: {label} has no array for {listed(missing)}.\n"
+            f"  Its arrays:         {held}\n"
+            f"  The model's inputs: {listed(f'{t.name} {t.spelled}' for t in model.inputs)}\n"
+            "  Save them by name:  np.savez(FILE, **{NAME: array})"
+        )
+    inputs = {tensor.name: arrays[tensor.name] for tensor in model.inputs}
+    expected = {
+        tensor.name: arrays[tensor.name] for tensor in model.outputs if tensor.name in arrays
+    }
+    return Record(label, inputs, expected)
+
+
+def as_input(tensor: Tensor, array: np.ndarray, label: str) -> np.ndarray:
+    """In the input's type. Floats may round, but no value may become another."""
+    wanted = np.dtype(tensor.dtype)
+    if array.dtype.kind in "USOc":
+        raise TrtflowError(f'data: "{tensor.name}" in {label} holds {array.dtype}, not numbers.')
+    with np.errstate(all="ignore"):
+        cast = np.asarray(array, wanted, order="C")
+    if array.dtype != wanted:
+        whole = wanted.kind in "iub"
+        if not np.array_equal(*((cast, array) if whole else (np.isinf(cast), np.isinf(array)))):
+            raise TrtflowError(
+                f'data: "{tensor.name}" in {label} has values that {wanted} can\'t hold.'
+            )
+    return cast

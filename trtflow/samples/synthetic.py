@@ -1,0 +1,118 @@
+"""Seeded random inputs that are valid for the graph."""
+
+from collections.abc import Mapping, Sequence
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_e4m3fn)
+import numpy as np
+
+from trtflow.artifacts import Shape, Tensor
+from trtflow.graph.facts import Domain, Scale
+from trtflow.samples.data import Arrays
+
+VALIDATION, RANGES, HOLDOUT = 0, 1, 2  # separate streams: no engine is judged on what shaped it
+
+
+def generate(
+    inputs: Sequence[Tensor],
+    domains: Mapping[str, Domain],
+    shapes: Mapping[str, Shape],
+    seed: Sequence[int],
+    *,
+    draw: int = 0,
+    scale: Scale = "normal",
+) -> Arrays:
+    """The same arrays for the same shapes, seed and draw. Odd draws flip the flags."""
+    entropy = [*seed, draw, *(abs(size) for tensor in inputs for size in shapes[tensor.name])]
+    random = np.random.default_rng(entropy)
+    arrays = {}
+    for tensor in inputs:
+        shape, dtype = shapes[tensor.name], np.dtype(tensor.dtype)
+        if tensor.is_shape_tensor:
+            values = np.reshape(shape, tensor.shape)
+        else:
+            values = _values(random, domains[tensor.name], shape, dtype, draw, scale)
+            if domains[tensor.name].kind == "length":
+                values = np.full(shape, _sequence_length(inputs, shapes))
+        arrays[tensor.name] = np.asarray(values, dtype)
+    return arrays
+
+
+def _values(
+    random: np.random.Generator,
+    domain: Domain,
+    shape: Shape,
+    dtype: np.dtype,
+    draw: int,
+    scale: Scale,
+) -> np.ndarray:
+    if domain.kind == "mask":
+        # Padded at the end, never empty, and on even draws with one row that is full.
+        lengths = random.integers(1, max(shape[-1], 1) + 1, (*shape[:-1], 1))
+        lengths.reshape(-1)[: 1 - draw % 2] = shape[-1]
+        return np.arange(shape[-1]) < lengths
+    if dtype.kind == "b":
+        return np.full(shape, draw % 2 == 0) if np.prod(shape) == 1 else random.random(shape) < 0.5
+    if domain.kind in ("integer", "length", "shape"):
+        high = min(domain.high, np.iinfo(dtype).max + 1) if dtype.kind in "iu" else domain.high
+        return random.integers(domain.low, high, shape)
+    if domain.kind == "unit":
+        return random.uniform(-0.9, 0.9, shape)
+    if scale in ("unit", "pixels"):
+        values = random.random(shape, np.float32) * (255 if scale == "pixels" else 1)
+    else:
+        values = random.standard_normal(shape, np.float32) * (0.1 if scale == "small" else 1)
+    return np.abs(values) + 0.1 if domain.kind == "positive" else values
+
+
+def _sequence_length(inputs: Sequence[Tensor], shapes: Mapping[str, Shape]) -> int:
+    """A length that no sequence among the inputs is shorter than."""
+    sizes = [
+        size
+        for tensor in inputs
+        if not tensor.is_shape_tensor
+        for declared, size in list(zip(tensor.shape, shapes[tensor.name], strict=True))[1:]
+        if declared < 0
+    ]
+    return min(sizes, default=1)
+
+
+def borrow(
+    inputs: Sequence[Tensor],
+    domains: Mapping[str, Domain],
+    axes: Mapping[str, int],
+    real: Arrays,
+    generated: Arrays,
+) -> Arrays:
+    """`real` at the shapes of `generated`: rows are repeated, and other axes stretched.
+
+    Masks, lengths and indices may not survive stretching, so then they stay as generated.
+    """
+
+    def without_batch(arrays: Arrays, name: str) -> list[int]:
+        return [size for axis, size in enumerate(arrays[name].shape) if axis != axes.get(name)]
+
+    data = [tensor.name for tensor in inputs if not tensor.is_shape_tensor]
+    stretches = any(without_batch(real, name) != without_batch(generated, name) for name in data)
+    arrays = dict(generated)
+    for name in data:
+        array = real[name]
+        if stretches and domains[name].kind not in ("any", "positive", "unit"):
+            continue
+        for axis, size in enumerate(generated[name].shape):
+            if size != (had := array.shape[axis]):
+                steps = np.arange(size)
+                array = array.take(
+                    steps % had if axis == axes.get(name) else steps * had // size, axis
+                )
+        arrays[name] = array
+    return arrays
+
+
+def vary(arrays: Arrays, seed: Sequence[int]) -> Arrays:
+    """Each float is drawn from the array's own values, and made somewhat smaller."""
+    random, varied = np.random.default_rng(seed), dict(arrays)
+    for name, array in arrays.items():
+        if array.dtype.kind == "f" and array.size:
+            drawn = random.choice(array.ravel(), array.shape) * random.uniform(0.5, 1, array.shape)
+            varied[name] = np.asarray(drawn, array.dtype)
+    return varied
