@@ -454,6 +454,11 @@ class Point:
     noisy: bool = False
     layers: tuple[Layer, ...] | None = None
 
+    @property
+    def time(self) -> Timing:
+        """The GPU's where there is one, else the latency."""
+        return self.gpu_ms or self.latency_ms
+
 
 @dataclass(frozen=True)
 class Benchmark:

@@ -184,8 +184,10 @@ class Settings:
 
     @property
     def machine(self) -> Machine:
-        kernel_cache = self.cache_dir / LOOSE if self.cache.enabled else None
-        return Machine(self.device, kernel_cache or False, self.tensorrt, self.encryption)
+        kernel_cache: Path | Literal[False] = (
+            self.cache_dir / LOOSE if self.cache.enabled else False
+        )
+        return Machine(self.device, kernel_cache, self.tensorrt, self.encryption)
 
     @property
     def sampling(self) -> Sampling:

@@ -31,7 +31,7 @@ def run(
     if arguments.flags:
         raise TrtflowError("trtflow.run takes no flags. For -m, call trtflow.sweep.")
     composer = Composer()
-    if composer.unchecked(arguments.overrides).hydra.mode == RunMode.MULTIRUN:
+    if composer.hydra(arguments.overrides).mode == RunMode.MULTIRUN:
         raise IsSweep("this config sets hydra.mode=MULTIRUN. Call trtflow.sweep.")
     composed = composer(arguments.overrides)
     job = Job.of(composed.tree, arguments.overrides)

@@ -8,7 +8,7 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -119,15 +119,16 @@ class Composer:
             self._composed[choices] = folded(tree), config.hydra, choices.files
         return self._composed[choices]
 
+    def hydra(self, overrides: Sequence[str]) -> DictConfig:
+        """Hydra's own config. Of a sweep, it is the first variant's."""
+        choices, _ = split(first_values(overrides))
+        return self._from_files(choices)[1]
+
     def unchecked(self, overrides: Sequence[str]) -> Composed:
         """With any keys at all. Of a sweep, it is the first variant."""
         choices, values = split(overrides := first_values(overrides))
         tree, hydra, _ = self._from_files(choices)
-        config = OmegaConf.create(tree)
-        for word in values:
-            _set(config, word)
-        changed: Any = OmegaConf.to_container(config)
-        return Composed(folded(changed), hydra, tuple(overrides))
+        return Composed(_with_values(tree, values), hydra, tuple(overrides))
 
     def __call__(self, overrides: Sequence[str]) -> Composed:
         for word in filter(is_sweep, overrides):
@@ -135,11 +136,11 @@ class Composer:
                 f"{word} has several values. To sweep over them, add -m; "
                 "for one list, put them in brackets."
             )
-        composed = self.unchecked(overrides)
         choices, values = split(overrides)
-        from_files, _, files = self._from_files(choices)
-        other_keys.check(composed.given, from_files, list(map(key_of, values)), files)
-        return replace(composed, given=_with_provider_options(composed.given))
+        from_files, hydra, files = self._from_files(choices)
+        given = _with_values(from_files, values)
+        other_keys.check(given, from_files, list(map(key_of, values)), files)
+        return Composed(_with_provider_options(given), hydra, tuple(overrides))
 
 
 def compose(overrides: Sequence[str]) -> Tree:
@@ -158,6 +159,14 @@ def _refuse_what_would_be_ignored(hydra: DictConfig) -> None:
         raise TrtflowError(
             "hydra.sweep.subdir can't be set: resume finds variants by their number."
         )
+
+
+def _with_values(tree: Tree, words: Sequence[str]) -> Tree:
+    config = OmegaConf.create(tree)
+    for word in words:
+        _set(config, word)
+    changed: Any = OmegaConf.to_container(config)
+    return folded(changed)
 
 
 def _set(config: DictConfig, word: str) -> None:

@@ -170,8 +170,9 @@ class PipelineSource(_Source):
 
     def load_config(self, config_path: str) -> ConfigResult:
         name = unquote(config_path.removeprefix("pipeline/"))
+        bases: list[Path] = []
         if name.startswith(_BASE):
-            *bases, file = [Path(name.removeprefix(_BASE))]
+            file = Path(name.removeprefix(_BASE))
         else:
             *bases, file = pipelines.chain(name, self._files.folders)
         tree = read_yaml(file)

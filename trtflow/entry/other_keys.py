@@ -21,12 +21,15 @@ _NO_PACKAGE = "A group's file that sets trtflow's settings starts with:  # @pack
 def check(tree: Tree, from_files: Tree, typed: Collection[str], files: Files) -> None:
     """`typed` holds the keys that the command line sets."""
     used = files.references | references_in(tree)
-    for key in (str(key) for key in tree if key not in OWN_KEYS):
+    keys = [str(key) for key in tree if key not in OWN_KEYS]
+    unused = [key for key in keys if not _is_used(key, used)]
+    targets = pipelines.stage_targets(files.folders) if unused else {}
+    for key in keys:
         is_typed = any(each.partition(".")[0] == key for each in typed)
-        if _is_used(key, used):
+        if key not in unused:
             _check_own_values(key, tree, from_files, used)
-        elif is_typed or not _is_for_another_pipeline(key, tree, files):
-            raise TrtflowError(_unknown_key(key, tree["stages"], files))
+        elif is_typed or not _is_for_another_pipeline(key, targets.get(key), tree, files):
+            raise TrtflowError(_unknown_key(key, targets.get(key), tree["stages"], files))
 
 
 def _is_used(key: str, used: Collection[str]) -> bool:
@@ -48,11 +51,11 @@ def _check_own_values(key: str, tree: Tree, from_files: Tree, used: Collection[s
             raise TrtflowError(f"{each} has no effect: no ${{...}} uses it.\n  {_NO_PACKAGE}")
 
 
-def _is_for_another_pipeline(key: str, tree: Tree, files: Files) -> bool:
+def _is_for_another_pipeline(key: str, target: str | None, tree: Tree, files: Files) -> bool:
+    """`target` is the function of the stage that some pipeline calls `key`."""
     if files.config_file and tree["pipeline"] == "default" and key not in tree["stages"]:
         return False  # more likely, `pipeline=` was forgotten
-    target = pipelines.stage_targets(files.folders).get(key)
-    if not (target and isinstance(tree[key], Mapping)) or _renamed(key, tree["stages"], files):
+    if not (target and isinstance(tree[key], Mapping)) or _name_of(target, tree["stages"]):
         return False
     known = [*settings_of(locate(target)), *RESERVED]
     for name in (name for name in tree[key] if name not in known):
@@ -60,12 +63,9 @@ def _is_for_another_pipeline(key: str, tree: Tree, files: Files) -> bool:
     return True
 
 
-def _renamed(key: str, stages: Tree, files: Files) -> str | None:
-    """What this pipeline calls the stage that others call `key`."""
-    target = pipelines.stage_targets(files.folders).get(key, "")
-    return next(
-        (name for name, each in stages.items() if each and each.get("_target_") == target), None
-    )
+def _name_of(target: str, stages: Tree) -> str | None:
+    names = (name for name, each in stages.items() if each and each.get("_target_") == target)
+    return next(names, None)
 
 
 def stage_settings(stages: Tree) -> list[str]:
@@ -78,10 +78,10 @@ def stage_settings(stages: Tree) -> list[str]:
     ]
 
 
-def _unknown_key(key: str, stages: Tree, files: Files) -> str:
+def _unknown_key(key: str, target: str | None, stages: Tree, files: Files) -> str:
     if files.options(key):
         return f'the config group "{key}" has no effect: no ${{...}} uses it.\n  {_NO_PACKAGE}'
-    if name := _renamed(key, stages, files):
+    if target and (name := _name_of(target, stages)):
         return (
             f'this pipeline calls the stage "{key}" "{name}". Write its settings under that name.'
         )
@@ -90,7 +90,7 @@ def _unknown_key(key: str, stages: Tree, files: Files) -> str:
         return f'unknown setting "{key}". Did you mean "{homes[0]}"?'
     if key in pipelines.known() and key not in stages:
         return f'"{key}" is a stage of another pipeline. Add:  pipeline={key}'
-    if key in pipelines.stage_targets(files.folders):
+    if target:
         return f'"{key}" is a stage that this pipeline does not have.'
     known = [*settings_of(Settings), "stages", *(name for name in stages if stages[name])]
     return f"{unknown('setting', key, known)}\n  A key of your own must be used by some ${{...}}."

@@ -149,10 +149,9 @@ def _logit(probabilities: np.ndarray) -> np.ndarray:
     return np.log(inside / (1 - inside))
 
 
-def _tap(graph: ir.Graph, node: ir.Node, name: str) -> ir.Node:
+def _tap(graph: ir.Graph, node: ir.Node, name: str) -> None:
     node.outputs[0].name = name
     graph.outputs.append(node.outputs[0])
-    return node
 
 
 def _open_choice(graph: ir.Graph, decision: _Decision) -> Arrays:

@@ -253,8 +253,7 @@ class Tally:
         if self.is_discrete or at.count.max() < FEW // 2:
             return None
         for axis, total in _slices(at):
-            varies = np.sqrt(total(at.deviations) / np.maximum(total(at.count), 1))
-            own = np.sqrt(total(at.power) / np.maximum(total(at.seen), 1))
+            own, varies = _sizes_and_variations(at, total)
             shows = (varies > _FAINT * own) & (varies > _FLOOR**2 * min(1.0, size))
             # A value that is mostly zero can be lost in rounding, the one time that it is not.
             is_stuck = shows & (total(at.moves) == 0) & (total(at.first != 0) > 0)
@@ -278,13 +277,18 @@ def _slices(at: Positions) -> Iterator[tuple[int, _Total]]:
     return ((axis, _Total(axis)) for axis, length in enumerate(at.seen.shape) if length > 1)
 
 
+def _sizes_and_variations(at: Positions, total: _Total) -> tuple[np.ndarray, np.ndarray]:
+    """For each slice: the RMS of its values, and of their variation between samples."""
+    sizes = np.sqrt(total(at.power) / np.maximum(total(at.seen), 1))
+    return sizes, np.sqrt(total(at.deviations) / np.maximum(total(at.count), 1))
+
+
 def _slice_sizes(at: Positions, total: _Total) -> np.ndarray:
     """A slice that varies as much as the usual one is of its kind, and has at least its size.
 
     Of a thousand logits, some are near zero by chance, yet are rounded like the rest.
     """
-    sizes = np.sqrt(total(at.power) / np.maximum(total(at.seen), 1))
-    variations = np.sqrt(total(at.deviations) / np.maximum(total(at.count), 1))
+    sizes, variations = _sizes_and_variations(at, total)
     is_usual = (variations > 0) & (variations * _ALIKE > np.median(variations))
     return np.where(is_usual, np.maximum(sizes, np.median(sizes)), sizes)
 

@@ -115,7 +115,7 @@ class Result:
             return math.inf
         point = self.benchmark.main
         samples = max(point.batch, 1) if self.config.get("objective") == "throughput" else 1
-        return (point.gpu_ms or point.latency_ms).median / samples
+        return point.time.median / samples
 
     def write(self, folder: Path | None = None) -> None:
         record = {"format": FORMAT} | to_json(self)

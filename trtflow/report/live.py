@@ -20,7 +20,7 @@ _MOST_ROWS = 40
 
 
 class SweepView:
-    def __init__(self, total: int | None, *, quiet: bool) -> None:
+    def __init__(self, total: int, *, quiet: bool) -> None:
         self._total, self._done = total, 0
         self._out = console()
         self._out.quiet = quiet

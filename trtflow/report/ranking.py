@@ -18,7 +18,8 @@ class Row:
     """`time` is at the main point: GPU time where all of the group have one, else latency.
 
     Runs are ranked only within a `group`, which names their device, their model where
-    inputs or outputs differ, and what they are to be registered as where that differs. Tied runs share a `rank`.
+    inputs or outputs differ, and what they are to be registered as where that differs.
+    Tied runs share a `rank`.
     """
 
     name: str

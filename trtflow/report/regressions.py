@@ -118,7 +118,7 @@ class Findings:
 
 def _timings(result: Result) -> dict[str, Timing]:
     points = result.benchmark.points if result.benchmark else ()
-    return {spell_shapes(point.shapes): point.gpu_ms or point.latency_ms for point in points}
+    return {spell_shapes(point.shapes): point.time for point in points}
 
 
 def _better(result: Result, metric: str) -> tuple[int, ...]:

@@ -44,8 +44,7 @@ class Data:
             return []
         with zipfile.ZipFile(self.sources[0]) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
-        known = {tensor.name for tensor in (*model.inputs, *model.outputs)} | {"labels"}
-        return [name for name in names if name not in known] if len(names) > 1 else []
+        return _unused(names, model) if len(names) > 1 else []
 
     def records(self, model: Model) -> Iterator[Record]:
         for source in self.sources:
@@ -145,15 +144,19 @@ def _read(source: Path, model: Model, label: str) -> Arrays:
         return {n: _member(source, archive, each) for n, each in members.items() if n in wanted}
 
 
+def _unused(names: Iterable[str], model: Model) -> list[str]:
+    known = {tensor.name for tensor in (*model.inputs, *model.outputs)} | {"labels"}
+    return [name for name in names if name not in known]
+
+
 def _refuse_misspelled(names: Collection[str], model: Model, label: str) -> None:
     """An array that is all but named like an output is meant as its expected values."""
 
     def plain(name: str) -> str:
         return re.sub(r"[\W_]", "", name.casefold())
 
-    known = {tensor.name for tensor in (*model.inputs, *model.outputs)} | {"labels"}
     absent = {plain(t.name): t.name for t in model.outputs if t.name not in names}
-    for name in (name for name in names if name not in known):
+    for name in _unused(names, model):
         for close in difflib.get_close_matches(plain(name), absent, 1, 0.8):
             raise TrtflowError(
                 f'data: {label} has an array "{name}", and the model an output "{absent[close]}".\n'

@@ -141,9 +141,8 @@ def _budget(
     """What is not given comes from the engine's record, or else from its precision."""
     default, decides = precision_named(manifest.precision).tolerance, False
     if default is None and not manifest.conversion:
-        default = PRECISIONS[
-            FP16
-        ].tolerance  # it arrived quantized, so its reference is quantized too
+        # It arrived quantized, so its reference is quantized too.
+        default = PRECISIONS[FP16].tolerance
     if recorded := manifest.check:
         if recorded.metric and not asked.metric:
             raise TrtflowError(

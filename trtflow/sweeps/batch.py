@@ -45,18 +45,19 @@ class Batch:
         folder: Path,
         settings: Settings,
         overrides: Sequence[str],
+        launcher: DictConfig,
         started: Callable[[Variant, str], None],
         finished: Callable[[Variant], None],
     ) -> None:
         self.folder, self._settings = folder, settings
         self._started, self._finished = started, finished
-        self._launcher = launcher_config(overrides)
+        self.launcher = launcher
         self._pinned = settings.device != 0 or any(o.startswith("device=") for o in overrides)
         self.to = Destination.of(settings) if settings.tracking.enabled else None
 
     def run(self, variants: Sequence[Variant], deadline: float | None = None) -> None:
         """Run those that have no result yet, or whose failure was transient."""
-        launching.check_cluster(self._launcher, self._settings, [each.config for each in variants])
+        launching.check_cluster(self.launcher, self._settings, [each.config for each in variants])
         missing = {}
         for variant in variants:
             if variant.problem:
@@ -74,10 +75,10 @@ class Batch:
             task = Task(
                 self.folder, Path.cwd(), missing, None, self._started, self._record, deadline
             )
-            if launching.is_local(self._launcher):
+            if launching.is_local(self.launcher):
                 local.run(task, self._settings.jobs, spreads=not self._pinned)
             else:
-                launching.launch(self._launcher, task)
+                launching.launch(self.launcher, task)
 
     def _record(self, variant: Variant) -> None:
         if self.to:

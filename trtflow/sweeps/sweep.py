@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from omegaconf import DictConfig
+
 from trtflow.artifacts import Settings
 from trtflow.entry.arguments import as_typed, is_sweep, key_of, prepare
 from trtflow.entry.compose import Composer
@@ -20,7 +22,7 @@ from trtflow.report.terminal import resume_command
 from trtflow.sources import lookup
 from trtflow.sources.mlflow_worker import mlflow_worker
 from trtflow.sweeps import launching, plugins, resuming
-from trtflow.sweeps.batch import Batch, variant_of
+from trtflow.sweeps.batch import Batch, launcher_config, variant_of
 from trtflow.sweeps.variants import SweepRecord, Variant, expand
 from trtflow.system.errors import TrtflowError, listed
 from trtflow.tracking import hook, tracker
@@ -38,21 +40,23 @@ def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
         if not (configs := [each.config for each in record.variants if not each.problem]):
             raise TrtflowError(f"{folder} has no variant to go on from. Start a new sweep.")
         with exclusively(folder), contextlib.chdir(record.directory):
-            return _run(folder, record, settings_from(configs[0]), quiet, None)
+            launcher = launcher_config(record.overrides)
+            return _run(folder, record, settings_from(configs[0]), launcher, quiet, None)
     mlflow_worker.start_early(words)
     composer = Composer()
-    words = (*plugins.sweeper_params(composer.unchecked(words).hydra), *words)
+    words = (*plugins.sweeper_params(composer.hydra(words)), *words)
     first = composer.unchecked(words)
     if has_sweeper := plugins.has_sweeper(first.hydra):
         settings = Job.of(composer(first.overrides).tree, ()).settings
         record = SweepRecord(words, Path.cwd(), ())
     else:
         record, settings = _every_combination(words, composer)
-    launching.check_cluster(first.whole(), settings, [each.config for each in record.variants])
+    launcher = first.whole()
+    launching.check_cluster(launcher, settings, [each.config for each in record.variants])
     folder = new_folder(first.folder("sweep"), settings)
     with exclusively(folder), first.environment():
         record.write(folder)
-        return _run(folder, record, settings, quiet, composer if has_sweeper else None)
+        return _run(folder, record, settings, launcher, quiet, composer if has_sweeper else None)
 
 
 def _every_combination(words: tuple[str, ...], composer: Composer) -> tuple[SweepRecord, Settings]:
@@ -83,9 +87,7 @@ def _follow_sweeper(batch: Batch, record: SweepRecord, composer: Composer) -> No
         result = variants[name].result(batch.folder)
         return result.objective if result else math.inf
 
-    plugins.run_sweeper(
-        composer.unchecked(record.overrides).whole(), swept, batch.folder, objective
-    )
+    plugins.run_sweeper(batch.launcher, swept, batch.folder, objective)
 
 
 def _register(to: Destination, rows: Sequence[Row]) -> Iterator[str]:
@@ -108,7 +110,12 @@ def _register(to: Destination, rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _run(
-    folder: Path, record: SweepRecord, settings: Settings, quiet: bool, composer: Composer | None
+    folder: Path,
+    record: SweepRecord,
+    settings: Settings,
+    launcher: DictConfig,
+    quiet: bool,
+    composer: Composer | None,
 ) -> Results:
     """With a `composer`, a sweeper plugin chooses the variants."""
     view = SweepView(len(record.variants), quiet=quiet)
@@ -116,6 +123,7 @@ def _run(
         folder,
         settings,
         record.overrides,
+        launcher,
         lambda variant, stage: view.working(variant.name, stage),
         lambda variant: view.finished(variant.name, variant.result(folder)),
     )

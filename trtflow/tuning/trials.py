@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trtflow.artifacts import Context, Settings, Timing, Validation
+from trtflow.artifacts import Context, Settings, Validation
 from trtflow.config.precisions import FP32
 from trtflow.entry.arguments import prepare
 from trtflow.entry.job import Job
 from trtflow.entry.yaml_files import Tree, to_yaml
 from trtflow.records.manifest import open_engine, settle
 from trtflow.records.result import SWEEP_FILE, Failure, Result
-from trtflow.sweeps.batch import Batch
+from trtflow.sweeps.batch import Batch, launcher_config
 from trtflow.sweeps.variants import SweepRecord, Variant
 from trtflow.system import files
 from trtflow.system.errors import TrtflowError
@@ -69,8 +69,7 @@ class Objective:
         if not (result.benchmark and result.engine):
             return Trial(candidate, result)
         points = result.benchmark.points
-        times: list[Timing] = [point.gpu_ms or point.latency_ms for point in points]
-        score = self.score([each.median for each in times], [point.batch for point in points])
+        score = self.score([each.time.median for each in points], [each.batch for each in points])
         if (
             candidate.precision != FP32
             and result.engine.precision == FP32
@@ -112,7 +111,14 @@ class Trials:
         )
         self._record.write(self.folder)
         settings = replace(settings, tracking=replace(settings.tracking, log_engines="none"))
-        self._batch = Batch(self.folder, settings, words, self._working, lambda variant: None)
+        self._batch = Batch(
+            self.folder,
+            settings,
+            words,
+            launcher_config(words),
+            self._working,
+            lambda variant: None,
+        )
 
     def _working(self, variant: Variant, stage: str) -> None:
         self._context.progress(f"{variant.name}: {stage}")
