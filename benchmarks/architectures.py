@@ -49,14 +49,7 @@ def module_of(name):
     import timm
     import torch
     import transformers
-
-    class Call(torch.nn.Module):
-        def __init__(self, inner, call):
-            super().__init__()
-            self.inner, self.call = inner, call
-
-        def forward(self, *inputs):
-            return self.call(self.inner, *inputs)
+    from models import Call, decoder_step
 
     image, ids = {"x": torch.randn(2, 3, 224, 224)}, torch.randint(999, (2, 8))
     if name.startswith("resnet"):
@@ -89,18 +82,11 @@ def module_of(name):
             [{0: "batch"}],
         )
 
-    def step(model, token, *past):
-        cache = transformers.DynamicCache()
-        for layer in range(6):
-            cache.update(past[2 * layer], past[2 * layer + 1], layer)
-        logits = model(token, past_key_values=cache).logits
-        return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))
-
     inner = transformers.AutoModelForCausalLM.from_pretrained(
         "distilbert/distilgpt2", attn_implementation="eager"
     )
-    inputs = {"input_ids": ids[:, :1]} | {f"past{i}": torch.randn(2, 12, 5, 64) for i in range(12)}
-    return Call(inner, step), inputs, [{0: "batch"}, *[{0: "batch", 2: "past"}] * 12]
+    module, inputs, axes = decoder_step(inner)
+    return module, inputs, list(axes.values())
 
 
 def export(name, path):

@@ -106,7 +106,7 @@ def fastest_copies(inputs, out_bytes):
     return found.pop("out"), found
 
 
-def provider_session(path, *corners):
+def provider_session(path, *corners, cuda_graph=True):
     """`corners` are inputs at min, opt and max."""
     settings = {
         f"nv_profile_{corner}_shapes": ",".join(
@@ -116,7 +116,9 @@ def provider_session(path, *corners):
     }
     options = ort.SessionOptions()
     devices = [each for each in ort.get_ep_devices() if each.ep_name == provider.get_ep_name()]
-    options.add_provider_for_devices(devices, settings | {"enable_cuda_graph": "1"})
+    options.add_provider_for_devices(
+        devices, settings | {"enable_cuda_graph": str(int(cuda_graph))}
+    )
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     return ort.InferenceSession(str(path), options)
 

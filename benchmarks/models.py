@@ -57,6 +57,69 @@ def bert():
     return Bert(), {"input_ids": torch.randint(0, 30000, (2, 128)), "attention_mask": mask}
 
 
+class Call(torch.nn.Module):
+    def __init__(self, inner, call):
+        super().__init__()
+        self.inner, self.call = inner, call
+
+    def forward(self, *inputs):
+        return self.call(self.inner, *inputs)
+
+
+def minilm_config():
+    from transformers import BertConfig
+
+    return BertConfig(
+        hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
+    )
+
+
+def minilm():
+    """all-MiniLM-L6-v2 as sentence-transformers has it: with mean pooling, to unit length."""
+    from transformers import BertModel
+
+    def embed(model, ids, mask):
+        weights = mask[..., None].float()
+        total = (model(ids, mask).last_hidden_state * weights).sum(1)
+        return torch.nn.functional.normalize(total / weights.sum(1).clamp(min=1e-9))
+
+    inputs = bert()[1]
+    axes = {name: {0: "batch", 1: "length"} for name in inputs}
+    model = BertModel(minilm_config(), add_pooling_layer=False)
+    model.set_attn_implementation("eager")
+    return Call(model, embed), inputs, axes
+
+
+def decoder_step(model):
+    """One token, and the cache of keys and values, in; the logits and the longer cache out."""
+    from transformers import DynamicCache
+
+    def step(model, token, *past):
+        cache = DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        logits = model(token, past_key_values=cache).logits
+        return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))
+
+    past = {f"past{i}": torch.randn(2, 12, 5, 64) for i in range(2 * model.config.n_layer)}
+    axes = {"input_ids": {0: "batch"}} | {name: {0: "batch", 2: "past"} for name in past}
+    return Call(model, step), {"input_ids": torch.randint(999, (2, 1))} | past, axes
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return decoder_step(GPT2LMHeadModel(GPT2Config(attn_implementation="eager")))
+
+
+def detr():
+    from transformers import DetrConfig, DetrForObjectDetection
+
+    model = DetrForObjectDetection(DetrConfig(num_labels=91, use_pretrained_backbone=False))
+    both = Call(model, lambda m, x: ((found := m(x)).logits, found.pred_boxes))
+    return both, {"x": torch.randn(1, 3, 480, 640)}, {"x": {2: "height", 3: "width"}}
+
+
 def detector(name):
     """Batch norms are fitted to noise first; untouched, every score would be all but the same."""
     from torchvision.models import detection
@@ -86,9 +149,16 @@ def export(name, folder):
     path = Path(folder) / f"{name}.onnx"
     if not path.exists():
         torch.manual_seed(0)
-        detects = name in ("ssdlite", "fasterrcnn")
-        module, inputs = bert() if name == "bert" else (detector if detects else image_model)(name)
-        outputs = ["y0", "y1", "y2"] if detects else ["y"]
+        outputs = ["y"]
+        if name in ("minilm", "gpt2", "detr"):
+            module, inputs, axes = globals()[name]()
+        elif name in ("ssdlite", "fasterrcnn"):
+            module, inputs = detector(name)
+            outputs = ["y0", "y1", "y2"]
+            axes = {tensor: {0: "found"} for tensor in outputs}
+        else:
+            module, inputs = bert() if name == "bert" else image_model(name)
+            axes = {tensor: {0: "batch"} for tensor in [*inputs, "y"]}
         path.parent.mkdir(parents=True, exist_ok=True)
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
@@ -97,9 +167,7 @@ def export(name, folder):
                 path,
                 input_names=list(inputs),
                 output_names=outputs,
-                dynamic_axes={tensor: {0: "batch"} for tensor in [*inputs, "y"]}
-                if not detects
-                else {tensor: {0: "found"} for tensor in outputs},
+                dynamic_axes=axes,
                 opset_version=17,
                 dynamo=False,
             )

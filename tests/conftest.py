@@ -66,6 +66,12 @@ def run(*overrides):
     )
 
 
+@pytest.fixture(params=["onnxruntime", pytest.param("tensorrt", marks=pytest.mark.gpu)])
+def build(request):
+    """Builds an engine that can run here, and gives its path."""
+    return lambda *words: run("pipeline=build", f"backend={request.param}", *words).engine.path
+
+
 def refused(*overrides):
     with pytest.raises(trtflow.TrtflowError) as caught:
         run(*overrides)

@@ -55,6 +55,14 @@ def pair():
     )
 
 
+def centred(axis=0):
+    """Along axis 0, the mean mixes the rows."""
+    return write(
+        "(float[batch,8] x) => (float[batch,8] y) { mean = ReduceMean(x, axes)\n y = Sub(x, mean) }",
+        axes=[axis],
+    )
+
+
 def stretch():
     return write("(float[1,4] x, int64[2] size) => (float[?,?] y) { y = Expand(x, size) }")
 

@@ -40,7 +40,27 @@ def test_each_library_gets_a_backend_that_reads_it_and_names_stay_text():
     name = 'é" } backend: "x\\'
     manifest = replace(manifest, inputs=(replace(manifest.inputs[0], name=name),))
     rtx = parsed(triton.config(replace(manifest, library=Library("rtx", "1.6")), "m"))
-    assert (rtx.backend, rtx.input[0].name, list(rtx.input[0].dims)) == ("python", name, [-1, 32])
+    assert (rtx.backend, rtx.input[0].name, list(rtx.input[0].dims)) == ("python", name, [32])
     standard = parsed(triton.config(replace(manifest, library=Library("standard", "11.0")), "m"))
     assert (standard.backend, standard.max_batch_size) == ("tensorrt", 8)
     assert standard.instance_group[0].profile == ["0"] and standard.HasField("dynamic_batching")
+
+
+def test_triton_joins_requests_only_if_rows_are_independent():
+    export = ["pipeline=export", "export.dir=repo"]
+    mixing = run(graphs.centred(), RANGE, "backend=onnxruntime").folder
+    run(*export, f"engine={mixing}")
+    before = Path("repo/model/config.pbtxt").read_text()
+    assert not parsed(before).HasField("dynamic_batching")
+    independent = run(graphs.centred(axis=1), RANGE, "backend=onnxruntime").folder
+    run(*export, f"engine={independent}")
+    assert Path("repo/model/config.pbtxt").read_text() == before
+    run(*export, f"engine={independent}", "export.name=joined")
+    assert "another config" in refused(*export, f"engine={mixing}", "export.name=joined")
+
+
+def test_the_python_backend_takes_requests_of_any_length_together():
+    built = run("pipeline=build", graphs.embedding(), RANGE, "+dims.length=[1,4,8]")
+    manifest = replace(open_engine(built.folder).manifest, library=Library("rtx", "1.6"))
+    config = parsed(triton.config(manifest, "m"))
+    assert config.HasField("dynamic_batching") and config.input[0].allow_ragged_batch

@@ -19,14 +19,15 @@ class Slot:
     def read_from(self, addresses):
         self.addresses = addresses
 
-    def rehearse(self): ...
+    def rehearse(self, capture=True):
+        self.graph = capture
 
     def close(self):
         self.closed = True
 
 
-def pool_of(max_graphs=4, max_memory=10**6, one_shape=False, make=Slot):
-    return Pool(make, [one_shape], lambda shapes, profile: 0, max_graphs, max_memory)
+def pool_of(max_graphs=4, max_memory=10**6, one_shape=False, make=Slot, later=lambda job: job()):
+    return Pool(make, [one_shape], lambda shapes, profile: 0, later, max_graphs, max_memory)
 
 
 def call(pool, size, times=1, addresses=None):
@@ -35,12 +36,22 @@ def call(pool, size, times=1, addresses=None):
     return slot
 
 
-def test_a_shape_earns_a_slot_on_its_eighth_call_and_keeps_it():
-    pool = pool_of()
-    slots = [call(pool, 1) for _ in range(12)]
-    assert [slot.dedicated for slot in slots] == [False] * 7 + [True] * 5
-    assert len(set(slots)) == 2
-    assert call(pool_of(one_shape=True), 1).dedicated
+def test_a_shape_earns_a_slot_on_its_eighth_call_and_no_call_waits_for_it():
+    jobs = []
+    pool = pool_of(later=jobs.append)
+    assert not call(pool, 1, 7).dedicated and not jobs
+    assert not call(pool, 1, 50).dedicated and len(jobs) == 1
+    jobs.pop()()
+    slots = {call(pool, 1) for _ in range(5)}
+    assert [(slot.dedicated, slot.graph) for slot in slots] == [(True, False)]
+    assert call(pool_of(one_shape=True, later=jobs.append), 1).dedicated and not jobs
+
+
+def test_warming_does_not_wait_for_the_background():
+    pool = pool_of(later=lambda job: None)
+    call(pool, 1, 8)
+    pool.dedicate(((1,),), None)
+    assert call(pool, 1).dedicated
 
 
 def test_callers_at_the_same_time_never_share_a_slot():
@@ -98,7 +109,7 @@ def test_short_of_memory_a_general_slot_serves_and_the_shape_does_not_ask_again(
 
 def test_closing_closes_idle_slots_now_and_busy_ones_as_they_return():
     pool = pool_of()
-    idle, busy = call(pool, 1, 8), pool.take(((2,),), None)
+    idle, busy = call(pool, 1, 9), pool.take(((2,),), None)
     pool.close()
     assert idle.closed and not busy.closed
     pool.give(busy)

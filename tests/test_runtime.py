@@ -22,11 +22,6 @@ gpu = pytest.mark.gpu
 RANGE = "+dims.batch=[1,4,8]"
 
 
-@pytest.fixture(params=["onnxruntime", pytest.param("tensorrt", marks=gpu)])
-def build(request):
-    return lambda *words: run("pipeline=build", f"backend={request.param}", *words).engine.path
-
-
 def plan(*words):
     return run("pipeline=build", *words).engine.path
 
@@ -221,7 +216,8 @@ def test_bytes_with_no_manifest_and_serializing_again():
 
 @gpu
 def test_graphs_stay_within_their_bound_and_go_to_the_busiest_shape():
-    with trtflow.load(plan(graphs.dense(), "+dims.batch=[1,4,64]"), max_graphs=3) as engine:
+    path = plan(graphs.dense(), "+dims.batch=[1,4,64]", "~stages.batching")
+    with trtflow.load(path, max_graphs=3) as engine:
         for turn in range(2000):
             engine(noise(1 + turn % 63, 32))
             assert engine.cached["graphs"] <= 3
@@ -246,11 +242,13 @@ def test_kernels_are_kept(work):
 
 
 @gpu
-@pytest.mark.parametrize("batch", ["4", "[1,4,8]"])
-def test_torch_arrays_are_in_order_with_their_stream(batch):
+@pytest.mark.parametrize(
+    "words", [["+dims.batch=4"], ["+dims.batch=[1,5,10]"], [RANGE, "~stages.batching"]]
+)
+def test_torch_arrays_are_in_order_with_their_stream(words):
     torch = pytest.importorskip("torch")
     side, other = torch.cuda.Stream(), torch.cuda.Stream()
-    with trtflow.load(plan(graphs.dense(), f"+dims.batch={batch}")) as engine:
+    with trtflow.load(plan(graphs.dense(), *words)) as engine:
         for turn in range(60):
             x = noise(4, 32, seed=turn)
             with torch.cuda.stream(side if turn % 2 else torch.cuda.default_stream()):
@@ -270,11 +268,48 @@ def test_torch_arrays_are_in_order_with_their_stream(batch):
 
 
 @gpu
+def test_two_threads_default_streams_do_not_share_a_slot_unordered():
+    cupy = pytest.importorskip("cupy")
+    spin = (
+        'extern "C" __global__ void f() { for (auto t = clock64(); clock64() < t + 200000000;); }'
+    )
+    delay, stream = cupy.RawKernel(spin, "f"), cupy.cuda.Stream.ptds
+
+    def call(x, is_slow):
+        with stream:
+            given = cupy.asarray(x)
+            stream.synchronize()
+            if is_slow:
+                delay((1,), (1,), ())
+            return engine(given)["y"], given, stream.record()
+
+    with trtflow.load(plan(graphs.dense(), "+dims.batch=4")) as engine:
+        with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+            slow = one.submit(call, noise(4, 32), True).result()
+            quick = other.submit(call, noise(4, 32, seed=1), False).result()
+            quick[2].synchronize()
+            assert slow[2].done
+        assert right({"y": slow[0].get()}, noise(4, 32))
+
+
+@gpu
+def test_a_call_without_a_graph_does_not_wait_on_the_default_stream():
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(noise(3, 32)).cuda()
+    with trtflow.load(plan(graphs.dense(), RANGE, "~stages.batching"), max_graphs=0) as engine:
+        engine(x)
+        torch.cuda._sleep(1_000_000_000)
+        y = engine(x)["y"]
+        assert not torch.cuda.current_stream().query()
+        assert right({"y": y.cpu().numpy()}, noise(3, 32))
+
+
+@gpu
 def test_cupy_arrays_beside_host_ones():
     cupy = pytest.importorskip("cupy")
-    inputs = {"p": noise(4, 6), "q": noise(4, 6, seed=1)}
     with trtflow.load(plan(graphs.pair(), RANGE)) as engine, cupy.cuda.Stream(non_blocking=True):
-        for _ in range(20):
+        for rows in [4, 3, 8, 5] * 5:
+            inputs = {"p": noise(rows, 6), "q": noise(rows, 6, seed=1)}
             z = engine({"p": cupy.asarray(inputs["p"]), "q": inputs["q"]})["z"]
             np.testing.assert_allclose(z.get(), answer(inputs)["z"], rtol=1e-5)
     with trtflow.load(plan(graphs.prefix())) as engine:

@@ -138,7 +138,7 @@ def test_saved_config_builds_the_same_run():
 
 def test_add_place_and_fail_a_stage(mine):
     result = run(GATE, "gate.limit_mb=50", "+stages.gate.after=serialize")
-    assert list(statuses(result))[-3:] == ["serialize", "gate", "validate"]
+    assert list(statuses(result))[-4:] == ["serialize", "gate", "precompile", "validate"]
     with pytest.raises(trtflow.RunFailed, match="gate: ValueError: engine too large") as caught:
         run(GATE, "+stages.gate.limit_mb=1e-6")
     failed = caught.value.result

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -190,11 +191,19 @@ def test_registry_takes_only_verified_engines_and_serves_them(server, work):
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
     with serving(command, port, "/ping", env=os.environ | variables):
-        body = json.dumps({"inputs": {"x": x.tolist()}}).encode()
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"}
-        )
-        served = json.load(urllib.request.urlopen(request))["predictions"]["y"]
+
+        def post(x):
+            body = json.dumps({"inputs": {"x": x.tolist()}}).encode()
+            request = urllib.request.Request(
+                f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"}
+            )
+            return json.load(urllib.request.urlopen(request))["predictions"]["y"]
+
+        with pytest.raises(urllib.error.HTTPError) as caught:
+            post(noise(5, 32))
+        assert caught.value.code == 400
+        assert "5x32 is outside the engine's range" in json.load(caught.value)["message"]
+        served = post(x)
     assert error(served, answer({"x": x})["y"]) < 0.005
 
 

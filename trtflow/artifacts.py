@@ -11,6 +11,7 @@ from trtflow.flow.context import Context
 from trtflow.flow.stage import Skipped
 
 __all__ = [
+    "Batching",
     "Benchmark",
     "Context",
     "Engine",
@@ -149,6 +150,10 @@ class Profile:
     def holds(self, shapes: Mapping[str, Shape]) -> bool:
         return all(each.holds(shapes[each.name]) for each in self.ranges)
 
+    @classmethod
+    def of_one_shape(cls, shapes: Mapping[str, Shape]) -> "Profile":
+        return cls(tuple(Range(name, shape, shape, shape) for name, shape in shapes.items()))
+
     @property
     def is_one_shape(self) -> bool:
         return all(each.min == each.max for each in self.ranges)
@@ -188,6 +193,9 @@ class Profiles:
         """A line for each, to end a message with."""
         return "".join(f"\n  profile {index}: {each}" for index, each in enumerate(self.items))
 
+    def first_holding(self, shapes: Mapping[str, Shape]) -> int:
+        return next(index for index, profile in enumerate(self.items) if profile.holds(shapes))
+
     def corners(self, names: tuple[str, ...] = CORNERS) -> list[Corner]:
         """The distinct corners of each profile; one that equals opt goes by that name."""
         corners: list[Corner] = []
@@ -196,6 +204,36 @@ class Profiles:
                 if name == "opt" or "opt" not in names or profile.at(name) != profile.at("opt"):
                     corners.append(Corner(index, name, profile.at(name)))
         return corners
+
+
+@dataclass(frozen=True)
+class Length:
+    """A dimension that can be padded with zeros, since `mask` hides them."""
+
+    mask: str
+    axes: dict[str, tuple[int, ...]]
+    """Where it is, in each input and output that has it."""
+
+
+@dataclass(frozen=True)
+class Batching:
+    """What tests on the original model have shown to change no answer."""
+
+    rows: bool = False
+    """Whether rows are independent along the first axis, so that calls can be merged."""
+    length: Length | None = None
+    sizes: tuple[dict[str, Shape], ...] = ()
+    """The shapes that calls are padded up to."""
+    obstacle: str | None = None
+    """Why rows or a length that vary can't be padded."""
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The file of compiled kernels beside an engine: its hash, and the GPU that they are for."""
+
+    sha256: str
+    gpu: str
 
 
 @dataclass(frozen=True)
@@ -287,6 +325,8 @@ class Manifest:
     check: Check | None = None
     partition: tuple[Part, ...] = ()
     sealed: Sealed | None = None
+    batching: Batching | None = None
+    kernels: Kernels | None = None
     format: int = 1
 
     def obstacle_to_shipping(self) -> str | None:
@@ -461,9 +501,20 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Load:
+    """Threads that each make one call after another. `throughput` is in samples a second."""
+
+    callers: int
+    shapes: dict[str, Shape]
+    throughput: float
+    latency_ms: Timing
+
+
+@dataclass(frozen=True)
 class Benchmark:
     device: str
     points: tuple[Point, ...]
+    loads: tuple[Load, ...] = ()
 
     @property
     def main(self) -> Point:

@@ -105,6 +105,11 @@ class Backend(ABC):
         return False
 
     @classmethod
+    def compiles_at_load(cls, library: Library) -> bool:
+        """Whether a new shape waits for a compiler. Each padded size then gets its own profile."""
+        return False
+
+    @classmethod
     def can_hang_on_loops(cls, library: Library) -> bool:
         return False
 

@@ -177,6 +177,7 @@ def _result(outcome: Outcome, context: Context, stages: Pipeline) -> Result:
         profiles=manifest.profiles,
         conversion=manifest.conversion,
         partition=manifest.partition or None,
+        batching=manifest.batching,
     )
 
 

@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from trtflow import backends
@@ -34,15 +35,20 @@ class TritonPythonModel:
         self.engine = load(HERE, device=int(args["model_instance_device_id"]))
 
     def execute(self, requests):
-        return [self.respond(request) for request in requests]
+        # All are submitted first, so that they can run as one batch. Each fails alone.
+        futures = [self.engine.submit(self.inputs_of(request)) for request in requests]
+        return [self.respond(future) for future in futures]
 
-    def respond(self, request):
+    def inputs_of(self, request):
+        inputs = {}
+        for tensor in self.engine.inputs:
+            array = triton.get_input_tensor_by_name(request, tensor.name).as_numpy()
+            inputs[tensor.name] = array if tensor.shape else array.reshape(())
+        return inputs
+
+    def respond(self, future):
         try:
-            inputs = {}
-            for tensor in self.engine.inputs:
-                array = triton.get_input_tensor_by_name(request, tensor.name).as_numpy()
-                inputs[tensor.name] = array if tensor.shape else array.reshape(())
-            outputs = self.engine(inputs)
+            outputs = future.result()
         except Exception as error:
             return triton.InferenceResponse([], error=triton.TritonError(str(error)))
         return triton.InferenceResponse(
@@ -63,9 +69,10 @@ def backend_for(manifest: Manifest) -> str:
 
 def export(engine: Engine, repository: Path, name: str) -> dict[str, str]:
     manifest, home = engine.manifest, repository / name
-    backend, text = backend_for(manifest), config(engine.manifest, name)
-    written = home / "config.pbtxt"
-    if written.exists() and written.read_text("utf-8") != text:
+    backend, written = backend_for(manifest), home / "config.pbtxt"
+    text = written.read_text("utf-8") if written.exists() else config(manifest, name)
+    # A config that does not batch is right for any engine.
+    if text not in (config(manifest, name), config(replace(manifest, batching=None), name)):
         raise TrtflowError(
             f"{written} is another config, which the versions there may need.\n"
             "  Choose another export.name, or move that folder away."
@@ -99,21 +106,26 @@ def export(engine: Engine, repository: Path, name: str) -> dict[str, str]:
 
 def config(manifest: Manifest, name: str) -> str:
     backend = backend_for(manifest)
-    batch = _max_batch(manifest) if backend != "python" else 0
+    merges = bool(manifest.batching and manifest.batching.rows)
+    batch = _max_batch(manifest) if merges or backend != "python" else 0
     lines = [f"name: {_quoted(name)}", f'backend: "{backend}"', f"max_batch_size: {batch}"]
-    for kind, tensors in (("input", manifest.inputs), ("output", manifest.outputs)):
-        lines += [f"{kind} {{ {_tensor(tensor, backend, batch)} }}" for tensor in tensors]
+    for tensor in manifest.inputs:
+        # The Python backend gets each request as it came, so their lengths may differ.
+        is_ragged = batch and backend == "python" and -1 in tensor.shape[1:]
+        ragged = " allow_ragged_batch: true" if is_ragged else ""
+        lines.append(f"input {{ {_tensor(tensor, backend, batch)}{ragged} }}")
+    lines += [f"output {{ {_tensor(tensor, backend, batch)} }}" for tensor in manifest.outputs]
     group = "kind: KIND_GPU" if backends.named(manifest.backend).uses_gpu else "kind: KIND_CPU"
     if backend == "tensorrt":
         group += f" profile: {json.dumps([str(index) for index in range(len(manifest.profiles))])}"
     lines.append(f"instance_group {{ {group} }}")
-    if batch:
+    if batch and merges:
         lines.append("dynamic_batching { }")
     return "\n".join(lines) + "\n"
 
 
 def _max_batch(manifest: Manifest) -> int:
-    """Triton may join requests only if all tensors lead with one dimension that takes any size."""
+    """Triton knows a batch only if all tensors lead with one dimension that takes any size."""
     tensors = (*manifest.inputs, *manifest.outputs)
     leading = {tensor.dims[0] for tensor in tensors}
     if None in leading or len(leading) > 1 or any(len(tensor.shape) < 2 for tensor in tensors):

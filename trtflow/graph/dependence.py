@@ -11,6 +11,7 @@ CHOOSERS = ("ArgMax", "ArgMin", "TopK")
 COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 ROUNDERS = ("Round", "Floor", "Ceil", "QuantizeLinear")
 _READS_NO_VALUE = (*SHAPE_ONLY, "EyeLike", "RandomNormalLike", "RandomUniformLike")
+_STEERED = ("If", "NonZero", "NonMaxSuppression", "Unique", "Compress")
 _NOTHING: frozenset[str] = frozenset()
 
 
@@ -50,14 +51,43 @@ class Dependence:
                         yield self.sources(value), array.item()
 
     def special_sizes(self) -> list[int]:
-        """The whole numbers that a size is tested to equal, as in `if batch == 16`."""
+        """The whole numbers that a size is compared with, as in `if batch == 16`."""
         sizes = set()
         for node in self._graph.all_nodes():
-            if node.op_type == "Equal" and not any(map(self.sources, node.inputs)):
+            if node.op_type in ("Equal", *COMPARISONS) and not any(map(self.sources, node.inputs)):
                 for array in map(constant, node.inputs):
                     if array is not None and array.size == 1 and array.dtype.kind in "iu":
                         sizes.add(array.item())
         return sorted(sizes)
+
+    def row_hazard(self) -> str | None:
+        """How some values could reach across rows, even if no sample shows it."""
+        for node in self._graph.all_nodes():
+            if node.op_type == "Loop":
+                return f'"{node.name}" is a loop, which one row could end for all'
+            if node.op_type in _STEERED and self.sources(node.inputs[0]):
+                return f'the values of all rows steer the {node.op_type} "{node.name}"'
+            if self._indexes_rows(node):
+                return f'an input can make the {node.op_type} "{node.name}" reach another row'
+        return None
+
+    def _indexes_rows(self, node: ir.Node) -> bool:
+        if not node.op_type.startswith(("Gather", "Scatter")):
+            return False
+        if node.attributes.get_int("axis", 0) or node.attributes.get_int("batch_dims", 0):
+            return False
+        if not any(map(self.sources, node.inputs[::2])):  # a table of weights
+            return False
+        # An index that ArgMax or TopK chose is within its row, whatever the input.
+        waiting, seen = [node.inputs[1]], set()
+        while waiting:
+            value = waiting.pop()
+            if value is not None and value not in seen and self.sources(value):
+                seen.add(value)
+                if (producer := value.producer()) is None:
+                    return True
+                waiting += producer.inputs if producer.op_type not in CHOOSERS else ()
+        return False
 
     def decisions(self) -> list[ir.Node]:
         """The nodes that turn floats into a choice, which a little rounding can change.

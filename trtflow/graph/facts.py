@@ -50,6 +50,7 @@ class Facts:
     labelled_outputs: tuple[str, ...]
     has_decisions: bool
     special_sizes: tuple[int, ...]
+    row_hazard: str | None
 
     @property
     def is_random(self) -> bool:

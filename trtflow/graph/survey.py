@@ -55,6 +55,7 @@ def survey(path: Path) -> Facts:
         labelled_outputs=tuple(dependence.labelled_outputs()),
         has_decisions=bool(dependence.decisions()),
         special_sizes=tuple(dependence.special_sizes()),
+        row_hazard=dependence.row_hazard(),
     )
 
 

@@ -46,7 +46,9 @@ def check(
         else:
             require_compiles(engine, cases, machine, context)
             run = on_engine
-        found = Comparison(cases, reference, run, budget, context).findings(largest_float(manifest))
+        sizes = manifest.batching.sizes if manifest.batching and device else ()
+        comparison = Comparison(cases, reference, run, budget, context)
+        found = comparison.findings(largest_float(manifest), sizes)
         held_back = on_engine.loaded.held_back if on_engine.loaded else 0
     if not found.cases:
         raise CannotRun(

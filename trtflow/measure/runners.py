@@ -50,19 +50,30 @@ class OnEngine:
     def __init__(self, engine: Engine, machine: Machine, context: Context) -> None:
         self._engine, self._machine, self._context = engine, machine, context
         self._unseen = {(c.profile, frozenset(c.shapes.items())) for c in engine.profiles.corners()}
+        sizes = engine.manifest.batching.sizes if engine.manifest.batching else ()
+        self._unseen_sizes = {frozenset(shapes.items()) for shapes in sizes}
         self.loaded: LoadedEngine | None = None
 
     def __call__(self, case: Case) -> Iterator[Arrays]:
         loaded = self.loaded = self.loaded or open_engine(self._engine, self._machine)
         inputs, key = feed(loaded, case), (case.profile, frozenset(case.shapes.items()))
-        yield loaded(inputs, profile=case.profile)
+        if not case.is_padded_size:
+            yield loaded(inputs, profile=case.profile)
         manifest = self._engine.manifest
-        if backends.named(manifest.backend).hides_overflow:
+        backend = backends.named(manifest.backend)
+        if backend.hides_overflow:
             if manifest.precision == FP16:
                 yield from self._rounded(case)
         elif key in self._unseen:
             self._unseen.remove(key)
             yield from _recurring(loaded, inputs, case.profile)
+        if backend.uses_gpu and key[1] in self._unseen_sizes:
+            self._unseen_sizes.remove(key[1])
+            yield from _recurring(loaded, inputs, None)
+            if manifest.batching and manifest.batching.rows:
+                yield _beside_bad_rows(loaded, inputs)
+        elif backend.uses_gpu and loaded.pads(inputs):
+            yield loaded(inputs)
 
     @functools.cached_property
     def _rounded(self) -> Runner:
@@ -80,13 +91,15 @@ class OnEngine:
             self.loaded.close()
 
 
-def _recurring(loaded: "LoadedEngine", inputs: Arrays, profile: int) -> Iterator[Arrays]:
+def _recurring(loaded: "LoadedEngine", inputs: Arrays, profile: int | None) -> Iterator[Arrays]:
     """A shape that recurs runs other kernels, in a CUDA graph: users get both."""
     loaded.warm(inputs, profile=profile)
     yield (first := loaded(inputs, profile=profile))
     # A race between kernels shows only in some runs, and only if the buffers held other values.
     other = inputs | {
-        t.name: np.zeros_like(inputs[t.name]) for t in loaded.inputs if not t.is_shape_tensor
+        t.name: _blank(loaded, t.name, inputs[t.name], 0)
+        for t in loaded.inputs
+        if not t.is_shape_tensor
     }
     for _ in range(_REPEATS):
         with suppress(TrtflowError):  # zeros need not be valid
@@ -94,6 +107,27 @@ def _recurring(loaded: "LoadedEngine", inputs: Arrays, profile: int) -> Iterator
         again = loaded(inputs, profile=profile)
         if any(again[name].tobytes() != first[name].tobytes() for name in first):
             yield again
+
+
+def _blank(loaded: "LoadedEngine", name: str, like: np.ndarray, value: float) -> np.ndarray:
+    """`value` for floats, else zeros. A mask keeps its first place, so that the call is padded."""
+    blank = np.full_like(like, value if like.dtype.kind == "f" else 0)
+    batching = loaded.manifest and loaded.manifest.batching
+    if batching and batching.length and name == batching.length.mask:
+        blank[:, :1], blank[:, 1:] = 1, 0
+    return blank
+
+
+def _beside_bad_rows(loaded: "LoadedEngine", inputs: Arrays) -> Arrays:
+    """Each row's outputs while its neighbours are NaN: the kernels, too, must keep rows apart."""
+    outputs: Arrays = {}
+    for first in (0, 1):
+        mixed = {name: _blank(loaded, name, array, np.nan) for name, array in inputs.items()}
+        for name, array in mixed.items():
+            array[first::2] = inputs[name][first::2]
+        for name, array in loaded(mixed).items():
+            outputs.setdefault(name, array)[first::2] = array[first::2]
+    return outputs
 
 
 def on_cpu(graph: Path, context: Context) -> Runner:

@@ -1,18 +1,21 @@
 """Timing an engine, and the statistics of the times."""
 
+import functools
 import itertools
 import math
 import os
 import platform
+import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from trtflow.artifacts import CORNERS, Corner, Layer, Point, Profiles, Timing, spell_shapes
+from trtflow.artifacts import CORNERS, Corner, Layer, Load, Point, Profiles, Timing, spell_shapes
 from trtflow.graph.profiles import shapes_within
 from trtflow.runtime.base import LoadedEngine
 from trtflow.samples.data import Arrays
@@ -153,6 +156,33 @@ def _stream_rate(engine: LoadedEngine, inputs: Arrays, seconds: float) -> float:
     time_calls(lambda: next(outputs), 0)
     times = time_calls(lambda: next(outputs), seconds)
     return len(times) * 1e3 / sum(times)
+
+
+def time_callers(
+    calls: Sequence[Callable[[], object]], seconds: float
+) -> tuple[float, list[float]]:
+    """Each in a thread of its own, over and over. Gives the calls a second, and every call's ms."""
+    began: list[float] = []
+    start = threading.Barrier(len(calls), lambda: began.append(time.perf_counter()))
+
+    def keep_calling(call: Callable[[], object]) -> list[float]:
+        start.wait()
+        return time_calls(call, began[0] + seconds - time.perf_counter())
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        times = [ms for each in pool.map(keep_calling, calls) for ms in each]
+        return len(times) / (time.perf_counter() - began[0]), times
+
+
+def time_load(
+    engine: LoadedEngine, inputs: Arrays, batch: int, callers: int, *, warmup: float, seconds: float
+) -> Load:
+    own = ({name: array.copy() for name, array in inputs.items()} for _ in range(callers))
+    calls = [functools.partial(engine, each) for each in own]
+    time_callers(calls, warmup)
+    rate, times = time_callers(calls, seconds)
+    shapes = {name: array.shape for name, array in inputs.items()}
+    return Load(callers, shapes, round(rate * batch, 2), summarize(times))
 
 
 def cpu_name() -> str:

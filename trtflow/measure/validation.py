@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -61,9 +61,11 @@ class Comparison:
         names = [tensor.name for tensor in self._cases.model.outputs]
         return {name: Tally(name, has_labels=name in self._labelled) for name in names}
 
-    def findings(self, largest_float: float) -> Findings:
+    def findings(self, largest_float: float, sizes: Sequence[dict[str, Shape]] = ()) -> Findings:
         """`largest_float` limits the inputs that are generated to reach what the others did not."""
-        planned = itertools.chain(self._cases, self._cases.between(self._special_sizes))
+        planned = itertools.chain(
+            self._cases, self._cases.between(self._special_sizes), self._cases.at_sizes(sizes)
+        )
         self._add_all(planned, _AHEAD)
         self._add_all(self._coverage.further_cases(largest_float), 0)
         vouched: set[str] = set()

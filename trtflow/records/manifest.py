@@ -47,6 +47,10 @@ def manifest_path(engine: Path) -> Path:
     return engine.with_name(engine.name + ".json")
 
 
+def kernels_path(engine: Path) -> Path:
+    return engine.with_name(engine.name + ".kernels")
+
+
 def write_manifest(engine: Engine) -> None:
     write_record(manifest_path(engine.path), {"format": FORMAT} | to_json(engine.manifest))
 
@@ -104,6 +108,8 @@ def open_engine(path: Path) -> Engine:
 def copy_engine(engine: Engine, target: Path) -> Engine:
     for weights in engine.manifest.weights:
         files.copy(engine.path.with_name(weights), target.with_name(weights))
+    if engine.manifest.kernels and kernels_path(engine.path).exists():
+        files.copy(kernels_path(engine.path), kernels_path(target))
     copied = Engine(target, engine.manifest)
     # The manifest goes first: a plan without one would load as another tool's, unchecked.
     write_manifest(copied)
@@ -116,6 +122,7 @@ def set_aside(path: Path) -> Path:
     failed = path.with_name(path.name.replace(".", ".failed.", 1))
     path.replace(failed)
     manifest_path(path).replace(manifest_path(failed))
+    kernels_path(path).unlink(missing_ok=True)
     return failed
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trtflow.artifacts import (
+    Batching,
     Benchmark,
     Conversion,
     Description,
@@ -84,6 +85,7 @@ class Result:
     profiles: tuple[Profile, ...] | None = None
     conversion: Conversion | None = None
     partition: tuple[Part, ...] | None = None
+    batching: Batching | None = None
     encrypted: bool = False
     files: dict[str, str | None] = field(default_factory=dict)
     """The hash of each other file that a setting names; None for one that the run wrote to."""

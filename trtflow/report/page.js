@@ -2,7 +2,7 @@
 
 const body = document.querySelector("tbody");
 const ranked = body ? [...body.rows] : [];
-const headings = [...document.querySelectorAll("thead th")];
+const headings = [...document.querySelectorAll("#variants thead th")];
 const words = new Intl.Collator("en", { numeric: true });
 
 function sortBy(heading) {

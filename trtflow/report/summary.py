@@ -6,9 +6,10 @@ from pathlib import Path
 
 from rich.table import Table
 
-from trtflow.artifacts import Benchmark, Conversion, Description, Validation, spell_shapes
+from trtflow.artifacts import Batching, Benchmark, Conversion, Description, Validation, spell_shapes
 from trtflow.records.result import SWEEP_FILE, Result
 from trtflow.report.terminal import STYLES, console, mlflow_lines, ms, resume_command, table
+from trtflow.runtime.padding import extent
 from trtflow.system.errors import listed
 
 KEPT_HIGHER = "kept higher: "
@@ -21,6 +22,7 @@ def summarize(result: Result) -> None:
         *_description(result.description),
         *_conversion(result.conversion),
         *_partition(result),
+        *_batching(result.batching),
         *_validation(result.validation),
         *_benchmark(result.benchmark, with_layers=not result.partition),
     ):
@@ -134,6 +136,27 @@ def _partition(result: Result) -> Iterable[Table]:
         yield table(("runs on", "nodes", "count", "of the time"), rows, right_from=2)
 
 
+def _batching(batching: Batching | None) -> Iterable[str]:
+    if not batching:
+        return
+    lines = []
+    if batching.sizes:
+        rows, lengths = (
+            listed(sorted(set(sizes)))
+            for sizes in zip(
+                *(extent(each, batching.length) for each in batching.sizes), strict=True
+            )
+        )
+        sizes = [f"batch {rows}"] if batching.rows else []
+        sizes += [f"length {lengths}"] if batching.length else []
+        merged = " and merged" if batching.rows else ""
+        lines.append(f"calls can be padded{merged}: {'; '.join(sizes)}")
+    if batching.obstacle:
+        what = "lengths are not padded" if batching.sizes else "calls are not padded or merged"
+        lines.append(f"{what}: {batching.obstacle}")
+    yield "\n".join(lines)
+
+
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
@@ -187,6 +210,25 @@ def _benchmark(benchmark: Benchmark | None, *, with_layers: bool) -> Iterable[Ta
         ),
         right_from=1,
     )
+    if loads := benchmark.loads:
+        yield table(
+            (
+                f"callers, each with {spell_shapes(loads[0].shapes)}",
+                "latency ms",
+                "p99",
+                "samples/s",
+            ),
+            (
+                (
+                    str(each.callers),
+                    ms(each.latency_ms),
+                    f"{each.latency_ms.p99:.3f}",
+                    f"{each.throughput:,.0f}",
+                )
+                for each in loads
+            ),
+            right_from=1,
+        )
     if with_layers and (layers := benchmark.main.layers):
         rows = (
             (listed(layer.nodes or [layer.name], 3), f"{layer.ms:.4f}") for layer in layers[:10]

@@ -2,8 +2,10 @@
 
 import math
 import os
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,15 +13,18 @@ from typing import Any, Self
 import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_e4m3fn)
 import numpy as np
 
-from trtflow.artifacts import Layer, Library, Manifest, Profile, Shape, Tensor, spell
+from trtflow.artifacts import Batching, Layer, Library, Manifest, Profile, Shape, Tensor, spell
 from trtflow.backends.tensorrt.engine import Binding, Strategy
+from trtflow.runtime.calls import Call, Ended, Started, fits_of, split
 from trtflow.runtime.gpu_arrays import GpuArray, as_array
+from trtflow.runtime.lanes import Lanes
+from trtflow.runtime.mapping import Mapper
+from trtflow.runtime.padding import Fit, Outputs, Shapes, Sizes, fill, resized
 from trtflow.system.errors import InputError, TrtflowError, listed, unknown
+from trtflow.system.worker import cores
 
-Shapes = tuple[Shape, ...]
-"""Each input's shape, in the engine's order; for a shape tensor, its values."""
-Outputs = dict[str, Any]
 PathLike = str | os.PathLike[str]
+_MOST_REMEMBERED = 2**14
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,14 @@ class LoadOptions:
     kernel_cache: PathLike | bool = True
     prepare: bool = True
     plugins: Sequence[PathLike] = ()
+    merge: bool = True
+    max_queue: int = 1024
+    kernels: bytes | None = None
+    """Those that came with the engine."""
+
+    def __post_init__(self) -> None:
+        if self.max_queue < 1:
+            raise InputError(f"max_queue is {self.max_queue}, but must be 1 or more.")
 
 
 def bindings_of(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Binding, ...]:
@@ -55,6 +68,8 @@ class LoadedEngine(ABC):
     """An engine that can be called, from several threads at once. `trtflow.load` makes one."""
 
     is_partitioned = False
+    _in_flight = 1
+    """How many batches `map` has under way."""
 
     def __init__(
         self,
@@ -63,6 +78,8 @@ class LoadedEngine(ABC):
         tensors: Sequence[Binding],
         profiles: Sequence[Profile],
         manifest: Manifest | None,
+        options: LoadOptions,
+        lanes: int,
     ) -> None:
         self.name, self.library, self.manifest = name, library, manifest
         self.tensors, self.profiles = tuple(tensors), tuple(profiles)
@@ -70,17 +87,95 @@ class LoadedEngine(ABC):
         self.outputs = tuple(each for each in tensors if each.mode == "output")
         self.closed = False
         self._wanted = [(t.name, np.dtype(t.dtype), t.is_shape_tensor, t) for t in self.inputs]
+        batching = (manifest and manifest.batching) or Batching()
+        names = [each.name for each in self.inputs]
+        self._sizes, self._merges = Sizes(batching, names), options.merge and batching.rows
+        self._mask = names.index(batching.length.mask) if batching.length else None
+        self._fits: dict[Shapes, Fit | None] = {}
+        self._lanes = Lanes(lanes, options.max_queue)
+        self._closers: list[Callable[[], object]] = [weakref.finalize(self, self._lanes.close)]
+
+    def __call__(self, inputs: Any, *, profile: int | None = None, stream: Any = None) -> Outputs:
+        """Outputs by name, for inputs by name; an engine with one input takes it bare too.
+
+        NumPy in gives NumPy out. GPU arrays give the same kind, in order on their stream.
+        """
+        call = self._call(inputs, profile, stream)
+        if call.on_gpu:  # it only enqueues work, so it needs no lane
+            return self._start([call]).finish()[0]
+        return self._lanes_for(call).run(self._start, call)
+
+    def submit(self, inputs: Any, *, profile: int | None = None) -> "Future[Outputs]":
+        """A future of the outputs, or of the error. The inputs may be reused at once.
+
+        It waits only while the queue is full.
+        """
+        future: Future[Outputs] = Future()
+        try:
+            call = self._call(inputs, profile, None)
+            if call.on_gpu:
+                future.set_result(self._start([call]).finish()[0])
+            else:
+                self._keep(call)
+                self._lanes_for(call).put(self._start, call, future)
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def map(self, batches: Iterable[Any], *, profile: int | None = None) -> Iterator[Outputs]:
+        """The outputs of each batch, in order. Small batches are merged, and copies overlap compute.
+
+        A batch is consumed before the next is asked for, so its buffer can be refilled.
+        """
+        if isinstance(batches, Mapping):
+            raise InputError("map takes an iterable of batches. For one batch, call the engine.")
+        mapper = Mapper(self._start, self._keep, self._in_flight, self._mask is not None)
+        return mapper.run(self._call(batch, profile, None) for batch in batches)
+
+    def pads(self, inputs: Any) -> bool:
+        """Whether a call with these inputs runs at one of the sizes in `manifest.batching`."""
+        return self._call(inputs, None, None).fit is not None
 
     @abstractmethod
-    def __call__(self, inputs: Any, *, profile: int | None = None, stream: Any = None) -> Outputs:
-        """Outputs by name, for inputs by name; an engine with one input takes it bare too."""
+    def _start(self, calls: Sequence[Call], borrow: bool = True) -> Started:
+        """Begin one batch. With `borrow`, the calls' arrays may be read until it has finished."""
+
+    def _lanes_for(self, call: Call) -> Lanes:
+        return self._lanes
+
+    def _keep(self, call: Call) -> None:
+        call.arrays = [array.copy() for array in call.arrays]
+
+    def _call(self, inputs: Any, profile: int | None, stream: Any) -> Call:
+        """A call that names its profile runs exactly as it is given."""
+        arrays, shapes, on_gpu = self._checked(inputs)
+        fit = self._fit(shapes) if profile is None else None
+        if fit and self._mask is not None:
+            # Attention over nothing but masked places is an average of all, the padding too.
+            mask = arrays[self._mask]
+            if on_gpu:
+                fit = fit if fit.tokens == fit.size.tokens else None
+            elif not (mask.item(0) if fit.rows == 1 else mask[:, 0].all()):
+                fit = None
+        merges = self._merges and fit is not None and not on_gpu and stream is None
+        return Call(arrays, shapes, profile, stream, on_gpu, fit, merges)
+
+    def _fit(self, shapes: Shapes) -> Fit | None:
+        try:
+            return self._fits[shapes]
+        except KeyError:
+            pass
+        self.profile_for(shapes)
+        if len(self._fits) > _MOST_REMEMBERED:
+            self._fits.clear()
+        fit = self._fits[shapes] = self._sizes.fit(shapes)
+        return fit
 
     @abstractmethod
     def serialize(self) -> bytes: ...
 
-    def map(self, batches: Iterable[Any], *, profile: int | None = None) -> Iterator[Outputs]:
-        """The outputs of each batch, in order."""
-        return (self(batch, profile=profile) for batch in self._several(batches))
+    def prepare(self) -> None:  # noqa: B027
+        """Do now whatever the first calls would wait for."""
 
     def warm(self, inputs: Any, *, profile: int | None = None, callers: int = 1) -> None:
         """Make calls at these shapes as fast as they get, now rather than once they recur.
@@ -102,7 +197,10 @@ class LoadedEngine(ABC):
         return 0
 
     def close(self) -> None:
+        """Calls that run will finish. Those that wait end with an error."""
         self.closed = True
+        for closer in self._closers:
+            closer()
 
     def __enter__(self) -> Self:
         return self
@@ -141,12 +239,6 @@ class LoadedEngine(ABC):
             shapes.append(_values(tensor, array) if is_shape_tensor else array.shape)
         return arrays, tuple(shapes), on_gpu
 
-    @staticmethod
-    def _several(batches: Iterable[Any]) -> Iterable[Any]:
-        if isinstance(batches, Mapping):
-            raise InputError("map takes an iterable of batches. For one batch, call the engine.")
-        return batches
-
     def _wrong_names(self, inputs: Mapping[str, Any]) -> InputError:
         names = [each.name for each in self.inputs]
         for name in inputs:
@@ -178,21 +270,35 @@ class LoadedEngine(ABC):
 class HostEngine(LoadedEngine):
     """An engine that takes NumPy arrays. A subclass is a backend's loader, and adds `run`."""
 
-    def __init__(self, path: Path, content: bytes, manifest: Manifest, _: LoadOptions) -> None:
+    def __init__(
+        self, path: Path, content: bytes, manifest: Manifest, options: LoadOptions
+    ) -> None:
         tensors = bindings_of(manifest.inputs, manifest.outputs)
-        super().__init__(path.name, manifest.library, tensors, manifest.profiles, manifest)
+        super().__init__(
+            path.name, manifest.library, tensors, manifest.profiles, manifest, options, cores()
+        )
         self._content = content
 
     @abstractmethod
     def run(self, inputs: dict[str, np.ndarray]) -> Outputs:
         """Their names, types and shapes have been checked."""
 
-    def __call__(self, inputs: Any, *, profile: int | None = None, stream: Any = None) -> Outputs:
-        arrays, shapes, on_gpu = self._checked(inputs)
-        if on_gpu or stream is not None:
+    def _start(self, calls: Sequence[Call], borrow: bool = True) -> Started:
+        """Nothing is compiled for a size here, so a batch is padded only to its longest call."""
+        first, length = calls[0], self._sizes.length
+        if first.on_gpu or first.stream is not None:
             raise InputError("this engine runs on the CPU: it takes NumPy arrays, and no stream.")
-        self.profile_for(shapes, profile)
-        return self.run({t.name: array for t, array in zip(self.inputs, arrays, strict=True)})
+        if first.profile is not None:
+            self.profile_for(first.shapes, first.profile)
+        inputs = {t.name: array for t, array in zip(self.inputs, first.arrays, strict=True)}
+        if len(calls) == 1:
+            return Ended([self.run(inputs)])
+        fits, shapes = fits_of(calls), {name: array.shape for name, array in inputs.items()}
+        shapes = resized(shapes, length, sum(f.rows for f in fits), max(f.tokens for f in fits))
+        for index, (name, shape) in enumerate(shapes.items()):
+            inputs[name] = np.empty(shape, inputs[name].dtype)
+            fill(inputs[name], [call.arrays[index] for call in calls])
+        return Ended(split(self.run(inputs), calls, length))
 
     def serialize(self) -> bytes:
         return self._content

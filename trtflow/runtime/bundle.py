@@ -5,7 +5,7 @@ import json
 import statistics
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,11 @@ import numpy as np
 
 from trtflow.artifacts import Layer, Manifest
 from trtflow.graph.session import Session
-from trtflow.runtime.base import LoadedEngine, Outputs, bindings_of
+from trtflow.runtime.base import LoadedEngine, LoadOptions, Outputs, bindings_of
+from trtflow.runtime.calls import Call, Ended, Started
 from trtflow.runtime.gpu_arrays import GpuArray
 from trtflow.system.errors import InputError
+from trtflow.system.worker import cores
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,16 @@ class BundledEngine(LoadedEngine):
     is_partitioned = True
 
     def __init__(
-        self, content: bytes, manifest: Manifest, load_plan: Callable[[bytes], LoadedEngine]
+        self,
+        content: bytes,
+        manifest: Manifest,
+        options: LoadOptions,
+        load_plan: Callable[[bytes], LoadedEngine],
     ) -> None:
         tensors = bindings_of(manifest.inputs, manifest.outputs)
-        super().__init__("model.bundle", manifest.library, tensors, manifest.profiles, manifest)
+        super().__init__(
+            "model.bundle", manifest.library, tensors, manifest.profiles, manifest, options, cores()
+        )
         self._content, self._parts, self._steps = content, manifest.partition, []
         with zipfile.ZipFile(io.BytesIO(content)) as bundle:
             for number, step in enumerate(json.loads(bundle.read("steps.json"))):
@@ -56,14 +64,12 @@ class BundledEngine(LoadedEngine):
                 graph = Session(held["onnx"]) if "onnx" in held else None
                 self._steps.append(_Step(step["inputs"], engine, graph))
 
-    def __call__(self, inputs: Any, *, profile: int | None = None, stream: Any = None) -> Outputs:
-        return self._run(inputs, profile, stream)[0]
+    def _start(self, calls: Sequence[Call], borrow: bool = True) -> Started:
+        return Ended([self._run(call)[0] for call in calls])
 
-    def _run(
-        self, inputs: Any, profile: int | None, stream: Any, warm: int = 0
-    ) -> tuple[Outputs, list[float]]:
-        arrays, shapes, on_gpu = self._checked(inputs)
-        chosen, times = self.profile_for(shapes, profile), []
+    def _run(self, call: Call, warm: int = 0) -> tuple[Outputs, list[float]]:
+        arrays, on_gpu, stream = call.arrays, call.on_gpu, call.stream
+        chosen, times = self.profile_for(call.shapes, call.profile), []
         known = {
             tensor.name: array.framework.to_host(array.array)
             if isinstance(array, GpuArray)
@@ -84,11 +90,12 @@ class BundledEngine(LoadedEngine):
         return outputs, times
 
     def warm(self, inputs: Any, *, profile: int | None = None, callers: int = 1) -> None:
-        self._run(inputs, profile, None, callers)
+        self._run(self._call(inputs, profile, None), callers)
 
     def time_layers(self, inputs: Any) -> list[Layer]:
         """Each part as one layer, copies included."""
-        times = zip(*(self._run(inputs, None, None)[1] for _ in range(9)), strict=True)
+        call = self._call(inputs, None, None)
+        times = zip(*(self._run(call)[1] for _ in range(9)), strict=True)
         return [
             Layer(f"part {number} on {part.backend}", part.nodes, statistics.median(ms))
             for number, (part, ms) in enumerate(zip(self._parts, times, strict=True))

@@ -7,6 +7,7 @@ import numpy as np
 from trtflow.artifacts import Manifest
 from trtflow.graph.session import Session
 from trtflow.runtime.base import HostEngine, LoadOptions, Outputs
+from trtflow.system.errors import TrtflowError
 
 
 class OnnxRuntimeEngine(HostEngine):
@@ -15,11 +16,13 @@ class OnnxRuntimeEngine(HostEngine):
     ) -> None:
         super().__init__(path, content, manifest, options)
         model = path if manifest.weights else content
-        self._session = Session(model, timed=True, precision=manifest.precision)
+        self._session: Session | None = Session(model, timed=True, precision=manifest.precision)
 
     def run(self, inputs: dict[str, np.ndarray]) -> Outputs:
-        return self._session(inputs)
+        if (session := self._session) is None:
+            raise TrtflowError("this engine is closed.")
+        return session(inputs)
 
     def close(self) -> None:
         super().close()
-        vars(self).pop("_session", None)
+        self._session = None

@@ -35,6 +35,12 @@ def is_pinned(address: int) -> bool:
     return not cu.cuMemHostGetDevicePointer(address, 0)[0]
 
 
+def ignore_captures() -> None:
+    """Keep this thread's allocations from ending a capture that the user has begun in another."""
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    check(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+
+
 class Device:
     """`with device:` makes its primary context current, and then puts the caller's back.
 
@@ -64,6 +70,7 @@ class Stream:
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
         self.native = check(cu.cuStreamCreate(flags)) if handle is None else cu.CUstream(handle)
         self.handle = int(self.native)
+        self.is_default = self.handle in (0, 1, 2)  # null, legacy, and the thread's own
 
     def upload(self, target: int, source: int, size: int) -> None:
         check(cu.cuMemcpyHtoDAsync(target, source, size, self.native))
@@ -75,7 +82,8 @@ class Stream:
         check(cu.cuMemcpyDtoDAsync(target, source, size, self.native))
 
     def zero(self, target: int, size: int) -> None:
-        check(cu.cuMemsetD8Async(target, 0, size, self.native))
+        if size:
+            check(cu.cuMemsetD8Async(target, 0, size, self.native))
 
     def record(self, event: "Event") -> None:
         check(cu.cuEventRecord(event.handle, self.native))

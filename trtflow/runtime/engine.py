@@ -1,26 +1,59 @@
 """Calling a TensorRT engine."""
 
 import weakref
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from trtflow.artifacts import Layer, Manifest
+from trtflow.artifacts import Layer, Length, Manifest
 from trtflow.backends.tensorrt.engine import NativeEngine, Strategy
-from trtflow.runtime import cuda
-from trtflow.runtime.base import LoadedEngine, Outputs, Shapes
+from trtflow.runtime import cuda, transfer
+from trtflow.runtime.background import Background
+from trtflow.runtime.base import LoadedEngine, LoadOptions
+from trtflow.runtime.calls import Call, Ended, Started, size_for, split
 from trtflow.runtime.expert import ExpertContext, stream_handle
 from trtflow.runtime.gpu_arrays import GpuArray
 from trtflow.runtime.kernels import KernelFile
+from trtflow.runtime.lanes import Lanes
+from trtflow.runtime.padding import Outputs, Shapes
 from trtflow.runtime.pool import Pool
 from trtflow.runtime.slot import ALIGNMENT, Slot
 from trtflow.system.errors import InputError, TrtflowError
 
-IN_FLIGHT = 3  # in `map`: one batch copying in, one computing, one copying out
-Started = tuple[Slot, cuda.Stream, Outputs | None]
+IN_FLIGHT = 3  # one batch copying in, one computing, one copying out
+
+
+@dataclass(slots=True)
+class _Running:
+    """A batch of host arrays on its slot."""
+
+    pool: Pool
+    device: cuda.Device
+    slot: Slot
+    stream: cuda.Stream
+    padded: Sequence[Call]
+    """Its calls, unless it is one that fills the slot exactly."""
+    length: Length | None
+    outputs: Outputs | None = None
+
+    def finish(self) -> list[Outputs]:
+        with self.device:
+            try:
+                if self.padded:
+                    return split(self.slot.landed(self.stream), self.padded, self.length)
+                return [self.slot.collect(self.outputs, self.stream)]
+            except BaseException:
+                self.slot.settle(self.stream)
+                raise
+            finally:
+                self.pool.give(self.slot)
+
+    def abandon(self) -> None:
+        with self.device:
+            self.slot.settle(self.stream)
+            self.pool.give(self.slot)
 
 
 class TensorRTEngine(LoadedEngine):
@@ -30,77 +63,90 @@ class TensorRTEngine(LoadedEngine):
         device: cuda.Device,
         manifest: Manifest | None,
         kernels: KernelFile | None,
-        *,
-        stream: Any,
-        max_graphs: int,
-        max_memory: int,
+        options: LoadOptions,
     ) -> None:
         named = {t.name: t.dims for t in (*manifest.inputs, *manifest.outputs)} if manifest else {}
         tensors = [replace(each, dims=named.get(each.name, each.dims)) for each in native.bindings]
         profiles = manifest.profiles if manifest else native.profiles
-        super().__init__(native.name, native.api.library, tensors, profiles, manifest)
-        self.device = device.index
+        super().__init__(
+            native.name, native.api.library, tensors, profiles, manifest, options, IN_FLIGHT
+        )
+        self.device, self._in_flight = device.index, IN_FLIGHT
         self._native, self._device, self._kernels = native, device, kernels
-        self._stream = None if stream is None else cuda.borrowed_stream(stream_handle(stream))
+        self._stream = _borrowed(options.stream)
+        # The plan's profiles go on past the user's, with one for each padded size.
+        self._size_profiles = {
+            tuple(profile[each.name].opt for each in self.inputs): index
+            for index, profile in enumerate(native.profiles)
+            if index >= len(profiles)
+        }
+        self._new_shapes = Lanes(1, options.max_queue)
         # The pool must not keep this object alive, or an engine that is dropped would never close.
-        choose = weakref.WeakMethod(self.profile_for)
+        choose, background = weakref.WeakMethod(self._plan_profile), Background(device)
         self._pool = Pool(
             partial(Slot, native, device),
             [profile.is_one_shape for profile in native.profiles],
             lambda *call: choose()(*call),  # type: ignore[misc]
-            max_graphs,
-            max_memory,
+            background.add,
+            options.max_graphs,
+            options.max_memory or 0,
         )
-        self._release = weakref.finalize(self, _release, device, self._pool, kernels)
+        self._closers += [
+            weakref.finalize(self, self._new_shapes.close),
+            weakref.finalize(self, _release, device, self._pool, background, kernels),
+        ]
 
-    def __call__(self, inputs: Any, *, profile: int | None = None, stream: Any = None) -> Outputs:
-        """NumPy in gives NumPy out. GPU arrays give the same kind, in order on their stream."""
-        arrays, shapes, on_gpu = self._checked(inputs)
-        chosen = self._stream if stream is None else cuda.borrowed_stream(stream_handle(stream))
+    def _plan_profile(self, shapes: Shapes, asked: int | None) -> int:
+        if asked is None and shapes in self._size_profiles:
+            return self._size_profiles[shapes]
+        return self.profile_for(shapes, asked)
+
+    def _lanes_for(self, call: Call) -> Lanes:
+        """A shape's first call may compile for a second, so it keeps out of the others' way."""
+        if call.fit or self.native.has_compiled(call.shapes):
+            return self._lanes
+        return self._new_shapes
+
+    def _keep(self, call: Call) -> None:
+        if any(array.nbytes >= transfer.ALONE_FROM for array in call.arrays):
+            with self._device:
+                call.arrays = [transfer.pinned_copy(array) for array in call.arrays]
+        else:
+            super()._keep(call)
+
+    def _start(self, calls: Sequence[Call], borrow: bool = True) -> Started:
+        first = calls[0]
+        stream = _borrowed(first.stream) or self._stream
         with self._device:
-            if on_gpu:
-                return self._call_on_gpu(arrays, shapes, on_gpu, profile, chosen)
-            return self._finish(self._start(arrays, shapes, profile, chosen, borrow=True))
+            if first.on_gpu:
+                return Ended([self._call_on_gpu(first, first.on_gpu, stream)])
+            return self._start_on_host(calls, stream, borrow)
 
-    def _start(
-        self,
-        arrays: list[Any],
-        shapes: Shapes,
-        profile: int | None,
-        stream: cuda.Stream | None,
-        borrow: bool = False,
-    ) -> Started:
-        slot = self._pool.take(shapes, profile)
-        stream = stream or slot.stream
+    def _start_on_host(
+        self, calls: Sequence[Call], stream: cuda.Stream | None, borrow: bool
+    ) -> _Running:
+        first = calls[0]
+        shapes = size_for(calls).shapes if len(calls) > 1 else first.padded_shapes
+        slot = self._pool.take(shapes, first.profile)
+        stream, padded = stream or slot.stream, () if shapes == first.shapes else calls
+        running = _Running(self._pool, self._device, slot, stream, padded, self._sizes.length)
         try:
-            slot.upload(arrays, stream, borrow=borrow)
-            slot.launch(stream)
-            return slot, stream, slot.download(stream)
+            if padded:
+                slot.gather(calls, stream, borrow=borrow)
+                slot.launch(stream)
+                slot.land(stream)
+            else:
+                slot.upload(first.arrays, stream, borrow=borrow)
+                slot.launch(stream)
+                running.outputs = slot.download(stream)
         except BaseException:
-            self._abandon((slot, stream, None))
+            running.abandon()
             raise
+        return running
 
-    def _finish(self, started: Started) -> Outputs:
-        slot, stream, outputs = started
-        try:
-            return slot.collect(outputs, stream)
-        finally:
-            self._pool.give(slot)
-
-    def _abandon(self, started: Started) -> None:
-        started[0].settle(started[1])
-        self._pool.give(started[0])
-
-    def _call_on_gpu(
-        self,
-        arrays: list[Any],
-        shapes: Shapes,
-        one: GpuArray,
-        profile: int | None,
-        stream: cuda.Stream | None,
-    ) -> Outputs:
-        addresses = []
-        for array in arrays:
+    def _call_on_gpu(self, call: Call, one: GpuArray, stream: cuda.Stream | None) -> Outputs:
+        addresses, shapes = [], call.padded_shapes
+        for array in call.arrays:
             on_gpu = type(array) is GpuArray
             if on_gpu and array.device != self.device:
                 raise InputError(f"an input is on GPU {array.device}, the engine on {self.device}.")
@@ -108,83 +154,72 @@ class TensorRTEngine(LoadedEngine):
                 raise InputError("pass GPU arrays of one library, so that they share a stream.")
             addresses.append(array.address if on_gpu and not array.address % ALIGNMENT else 0)
         owner = cuda.borrowed_stream(one.framework.current_stream(self.device))
-        slot = self._pool.take(shapes, profile, tuple(addresses) if any(addresses) else None)
+        # A padded size has its slots already, and one more for an address would stall a call.
+        in_place = tuple(addresses) if any(addresses) and not call.fit else None
+        slot, stream = self._pool.take(shapes, call.profile, in_place), stream or owner
+        if stream.is_default and not slot.graph:  # there, TensorRT would wait for the GPU
+            stream = slot.stream
         try:
-            return slot.run_on_gpu(arrays, one.framework, stream or owner, owner)
+            return slot.run_on_gpu(call, one.framework, stream, owner)
         except BaseException:
-            slot.settle(stream or owner)
+            slot.settle(stream)
             raise
         finally:
             self._pool.give(slot)
 
-    def map(self, batches: Iterable[Any], *, profile: int | None = None) -> Iterator[Outputs]:
-        """The outputs of each batch, in order; the copies of one overlap another's compute.
-
-        A batch is consumed before the next is asked for, so its buffer can be refilled.
-        """
-        flying: deque[Started] = deque()
-
-        def land(keep: int) -> Iterator[Outputs]:
-            while len(flying) > keep:
-                with self._device:
-                    outputs = self._finish(flying.popleft())
-                yield outputs
-
-        try:
-            try:
-                for batch in self._several(batches):
-                    arrays, shapes, on_gpu = self._checked(batch)
-                    if on_gpu:  # nothing to overlap: such a call does not wait
-                        yield from land(0)
-                        yield self(batch, profile=profile)
-                        continue
-                    with self._device:
-                        flying.append(self._start(arrays, shapes, profile, self._stream))
-                    yield from land(IN_FLIGHT - 1)
-            except Exception:
-                yield from land(0)  # the batches before a bad one are not lost
-                raise
-            yield from land(0)
-        finally:
-            with self._device:
-                for started in flying:
-                    self._abandon(started)
-
     def warm(self, inputs: Any, *, profile: int | None = None, callers: int = 1) -> None:
-        _, shapes, _ = self._checked(inputs)
+        shapes = self._call(inputs, profile, None).padded_shapes
         with self._device:
-            self._pool.dedicate(shapes, profile, callers)
+            self._pool.dedicate(shapes, profile, min(callers, IN_FLIGHT))
         self(inputs, profile=profile)
 
-    def prepare(self) -> None:
-        """Compile each profile's opt shapes, and save the kernels for the next load."""
+    @property
+    def usual_shapes(self) -> list[Shapes]:
+        """The padded sizes, and each profile's opt shapes that those don't cover."""
+        usual = (tuple(profile[each.name].opt for each in self.inputs) for profile in self.profiles)
+        return [*self._sizes.shapes, *(each for each in usual if not self._sizes.fit(each))]
+
+    def compile(self, shapes: Shapes) -> None:
         with self._device:
-            for profile in self.profiles:
-                self._pool.dedicate(tuple(profile[each.name].opt for each in self.inputs), None)
+            self._pool.dedicate(shapes, None, insist=False)
+
+    def prepare(self, callers: int = IN_FLIGHT) -> None:
+        """Make slots for the usual shapes, and save any kernels that this compiled."""
+        for shapes in self.usual_shapes:
+            self.compile(shapes)
+        with self._device:
+            for shapes in self._sizes.shapes:
+                self._pool.dedicate(shapes, None, callers, insist=False)
+            for index, profile in enumerate(self.profiles):
+                if not profile.is_one_shape:
+                    self._pool.add_general(index)
             if self._kernels:
                 self._kernels.save()
 
     @contextmanager
     def slot(self, inputs: Any, profile: int | None) -> Iterator[Slot]:
         """The slot that a call on host arrays would use, with those inputs on the GPU."""
-        arrays, shapes, _ = self._checked(inputs)
         with self._device:
-            started = self._start(arrays, shapes, profile, None)  # staged, so it can be sent again
+            # Not borrowed, so they are staged, and can be sent again.
+            running = self._start_on_host([self._call(inputs, profile, None)], None, borrow=False)
             try:
-                started[1].synchronize()
-                yield started[0]
+                running.stream.synchronize()
+                yield running.slot
             finally:
-                self._abandon(started)
+                running.abandon()
 
     def time_layers(
         self, inputs: Any, *, profile: int | None = None, runs: int = 20
     ) -> list[Layer]:
         """Each layer's median time on host arrays, measured outside a CUDA graph."""
-        arrays, shapes, _ = self._checked(inputs)
-        index = self.profile_for(shapes, profile)
+        call = self._call(inputs, profile, None)
+        index = self._plan_profile(call.padded_shapes, profile)
         with self._device, closing(Slot(self.native, self._device, index, dedicated=True)) as slot:
-            slot.bind(shapes)
-            slot.upload(arrays, slot.stream)
+            slot.bind(call.padded_shapes)
+            if call.fit:
+                slot.gather([call], slot.stream, borrow=False)
+            else:
+                slot.upload(call.arrays, slot.stream)
             with self.native.lock:
                 return slot.context.time_layers(slot.stream.handle, runs)
 
@@ -214,13 +249,19 @@ class TensorRTEngine(LoadedEngine):
     def close(self) -> None:
         if not self.closed:
             super().close()
-            self._release()
             with self._device, cuda.exclusive:
                 del self._native, self._kernels
 
 
-def _release(device: cuda.Device, pool: Pool, kernels: KernelFile | None) -> None:
+def _borrowed(stream: Any) -> cuda.Stream | None:
+    return None if stream is None else cuda.borrowed_stream(stream_handle(stream))
+
+
+def _release(
+    device: cuda.Device, pool: Pool, background: Background, kernels: KernelFile | None
+) -> None:
     with device:
         pool.close()
+        background.close()
         if kernels:
             kernels.save()

@@ -20,14 +20,17 @@ def default_folder() -> Path:
 class KernelFile:
     """A cache only: one that is damaged, or can't be written, costs a compilation and no more."""
 
-    def __init__(self, engine: NativeEngine, folder: Path, key: str) -> None:
-        self._engine, self._path, self._size = engine, folder / f"{key}{SUFFIX}", 0
+    def __init__(self, engine: NativeEngine, folder: Path, key: str, shipped: bytes | None) -> None:
+        """It holds the kernels that came with the engine too, once there are more than those."""
+        self._engine, self._path, known = engine, folder / f"{key}{SUFFIX}", shipped
         with suppress(OSError):
             saved = self._path.read_bytes()
             if hashlib.sha256(saved[32:]).digest() == saved[:32]:
-                engine.load_kernels(saved[32:])
-                self._size = len(saved) - 32
+                known = saved[32:]
                 os.utime(self._path)
+        if known:
+            engine.load_kernels(known)
+        self._size = len(known or b"")
 
     def save(self) -> None:
         kernels = self._engine.kernels()

@@ -1,6 +1,7 @@
 """Loading an engine's file. Logged models and Triton repositories import `load` from here."""
 
 import hashlib
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from trtflow.backends.tensorrt.backend import TensorRT
 from trtflow.config.settings import Encryption
 from trtflow.flow.typed import locate
 from trtflow.records import encryption
-from trtflow.records.manifest import check_integrity, find_engine, read_manifest
+from trtflow.records.manifest import check_integrity, find_engine, kernels_path, read_manifest
 from trtflow.runtime.base import LoadedEngine, LoadOptions, PathLike
 from trtflow.system.errors import TrtflowError
 
@@ -36,9 +37,24 @@ def load(
     if content.startswith(encryption.MAGIC) or (manifest.sealed if manifest else secret.library):
         content = _decrypt(path, content, manifest, secret, key)
         options["kernel_cache"] = False  # compiled kernels would be kept in the clear
+    if manifest and (kernels := _shipped_kernels(path, manifest)):
+        cipher = encryption.cipher_for(secret, key) if manifest.sealed else None
+        options["kernels"] = cipher.decrypt(kernels, kernels_path(path)) if cipher else kernels
     backend = backends.named(manifest.backend) if manifest else TensorRT
     engine: LoadedEngine = locate(backend.loader)(path, content, manifest, LoadOptions(**options))
     return engine
+
+
+def _shipped_kernels(engine: Path, manifest: Manifest) -> bytes | None:
+    """They are code, so only the manifest's own are used. Without them, loading takes longer."""
+    path = kernels_path(engine)
+    if not (manifest.kernels and path.exists()):
+        return None
+    kernels = path.read_bytes()
+    if hashlib.sha256(kernels).hexdigest() == manifest.kernels.sha256:
+        return kernels
+    warnings.warn(f"{path} does not match its manifest's checksum, and is not used.", stacklevel=4)
+    return None
 
 
 def _decrypt(

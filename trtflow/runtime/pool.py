@@ -1,8 +1,8 @@
 """Which shapes get a slot of their own, within a bound.
 
 A dedicated slot takes tens of milliseconds to make, and some hundreds if its kernels are new, so a
-shape earns one by recurring. Until then it goes to a general slot. When the pool is full, a shape
-displaces only one that is far less used.
+shape earns one by recurring. It is made in the background, and until it is there the shape goes to a
+general slot. When the pool is full, a shape displaces only one that is far less used.
 """
 
 import ctypes
@@ -12,9 +12,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from trtflow.runtime import cuda
-from trtflow.runtime.base import Shapes
+from trtflow.runtime.padding import Shapes
 from trtflow.runtime.slot import Addresses, Slot
 from trtflow.system.errors import TrtflowError
 
@@ -34,6 +35,8 @@ class _Demand:
     slots: int = 0
     uses: int = 0
     misses: int = 0
+    pending: int = 0
+    """How many of its slots are still being made."""
 
 
 class Pool:
@@ -44,12 +47,16 @@ class Pool:
         make_slot: Callable[..., Slot],
         one_shape: Sequence[bool],
         choose_profile: Callable[[Shapes, int | None], int],
+        later: Callable[[Callable[[], None]], None],
         max_graphs: int,
         max_memory: int,
     ) -> None:
-        """`make_slot(profile, dedicated=...)`; `one_shape` tells which profiles hold just one."""
+        """`make_slot(profile, dedicated=...)`; `one_shape` tells which profiles hold just one.
+
+        `later` does a job in the background.
+        """
         self._make_slot: Callable[..., Slot] | None = make_slot  # None once closed
-        self._one_shape, self._choose_profile = one_shape, choose_profile
+        self._one_shape, self._choose_profile, self._later = one_shape, choose_profile, later
         self._max_graphs, self._max_memory = max_graphs, max_memory
         self._lock = threading.Lock()
         self._demands: dict[Key, _Demand] = {}
@@ -60,6 +67,7 @@ class Pool:
         self._calls = self.graphs = self.memory = 0
 
     def take(self, shapes: Shapes, profile: int | None, addresses: Addresses | None = None) -> Slot:
+        idle, earned = None, []
         with self._lock:
             self._calls += 1
             if self._calls > _HALF_LIFE or len(self._demands) > _MOST_REMEMBERED:
@@ -68,18 +76,33 @@ class Pool:
                 demand = self._demand((shapes, profile, where))
                 demand.uses += 1
                 if demand.idle:
-                    return demand.idle.pop()
-                demand.misses += 1
-                if admitted := self._has_earned(demand) and self._admit(demand):
+                    idle = demand.idle.pop()
                     break
-        if admitted:
-            with suppress(cuda.CudaError):  # short of memory, a general slot may still serve
-                return self._make(demand)
-        return self._take_general(shapes, demand.profile, addresses)
+                demand.misses += 1
+                if self._has_earned(demand) and self._admit(demand):
+                    earned.append(demand)
+        for each in earned:
+            if self._is_made_at_once(each):
+                with suppress(cuda.CudaError):  # short of memory, a general slot may still serve
+                    return self._make(each)
+            else:
+                self._later(partial(self._make_quietly, each))
+        return idle or self._take_general(shapes, demand.profile, addresses)
+
+    def _is_made_at_once(self, demand: _Demand) -> bool:
+        """Where a general slot would cost as much to make."""
+        return self._one_shape[demand.profile] and not demand.key[2]
+
+    def _make_quietly(self, demand: _Demand) -> None:
+        """The graph is left to a caller: a capture here would break their device-wide waits."""
+        with suppress(TrtflowError):  # its calls go on running on general slots
+            self.give(self._make(demand, lambda slot: slot.rehearse(capture=False)))
 
     def _has_earned(self, demand: _Demand) -> bool:
-        if self._one_shape[demand.profile] and not demand.key[2]:
-            return demand.misses > 0  # a general slot would cost as much to make
+        if self._is_made_at_once(demand):
+            return demand.misses > 0
+        if demand.pending:
+            return False
         # A second slot for a shape only lets callers overlap, so it must be missed often.
         return demand.misses >= max(_MISSES_TO_EARN, demand.uses // 4 if demand.slots else 0)
 
@@ -104,22 +127,27 @@ class Pool:
             if self._make_slot and len(idle) < _MOST_OF_A_KIND and slot.binds < _MOST_BINDS:
                 idle.append(slot)
                 return
-        slot.close()
-        if slot.binds >= _MOST_BINDS:
-            _trim_heap()
+            is_open = self._make_slot is not None
+        # Closing waits for any compilation that is under way.
+        self._later(partial(_retire, slot)) if is_open else slot.close()
 
-    def dedicate(self, shapes: Shapes, profile: int | None, count: int = 1) -> None:
-        """Give these shapes `count` dedicated slots now, as far as the bounds allow."""
+    def dedicate(
+        self, shapes: Shapes, profile: int | None, count: int = 1, *, insist: bool = True
+    ) -> None:
+        """Give these shapes `count` dedicated slots now, as far as the bounds allow.
+
+        With `insist`, they displace other shapes' slots if need be.
+        """
         while True:
             with self._lock:
                 demand = self._demand((shapes, profile, None))
-                if demand.slots >= count or not self._admit(demand, insist=True):
+                if demand.slots - demand.pending >= count or not self._admit(demand, insist):
                     return
-            slot = self._make(demand)
-            try:
-                slot.rehearse()
-            finally:
-                self.give(slot)
+            self.give(self._make(demand, lambda slot: slot.rehearse()))
+
+    def add_general(self, profile: int) -> None:
+        if not self._general[profile]:
+            self.give(self._new_slot(profile, dedicated=False))
 
     def _demand(self, key: Key) -> _Demand:
         demand = self._demands.get(key)
@@ -153,6 +181,7 @@ class Pool:
             self.memory -= self._evicted[-1].device_bytes
             self._count(coldest, -1)
         demand.misses = 0
+        demand.pending += 1
         self._count(demand, +1)
         return True
 
@@ -170,22 +199,26 @@ class Pool:
             raise TrtflowError("this engine is closed.")
         return make_slot(profile, dedicated=dedicated)
 
-    def _make(self, demand: _Demand) -> Slot:
+    def _make(self, demand: _Demand, ready: Callable[[Slot], None] = lambda slot: None) -> Slot:
         self._close(self._evicted)
         slot = None
         try:
             slot = self._new_slot(demand.profile, dedicated=True)
             slot.bind(demand.key[0])
+            ready(slot)  # on its own buffers: the caller's may be gone by now
             slot.read_from(demand.key[2])
         except BaseException:
             if slot:
                 slot.close()
             with self._lock:
                 self._count(demand, -1)
+                demand.pending -= 1
                 demand.misses = -_HALF_LIFE  # not again soon
             raise
         slot.home = demand
         with self._lock:
+            demand.misses = 0
+            demand.pending -= 1
             self.memory += slot.device_bytes
         return slot
 
@@ -204,7 +237,8 @@ class Pool:
         self._close(self._evicted, *lists)
 
 
-def _trim_heap() -> None:
-    """glibc keeps what a context has freed, in pieces that the next one does not all reuse."""
-    if platform.libc_ver()[0] == "glibc":
+def _retire(slot: Slot) -> None:
+    slot.close()
+    # glibc keeps what a context has freed, in pieces that the next one does not all reuse.
+    if slot.binds >= _MOST_BINDS and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ import numpy as np
 from trtflow.artifacts import Shape
 from trtflow.backends.tensorrt.engine import Binding, NativeEngine
 from trtflow.runtime import cuda, transfer
-from trtflow.runtime.base import Outputs, Shapes
+from trtflow.runtime.calls import Call
 from trtflow.runtime.gpu_arrays import Framework, GpuArray
 from trtflow.runtime.graph import Graph, capture
+from trtflow.runtime.padding import Outputs, Shapes, fill
 
 ALIGNMENT = 256  # TensorRT's rule for a tensor's address
 Addresses = tuple[int, ...]
@@ -58,8 +59,8 @@ class Slot:
         self._outputs = [each for each in engine.bindings if each.mode == "output"]
         self.context = engine.context("user_managed", specialize=dedicated)
         self.stream, self._done = cuda.Stream(), cuda.Event()
-        self._engine, self._lock = engine, engine.lock
-        with self._lock:
+        self._engine = engine
+        with engine.compiling("profile", (profile, dedicated)):
             self.context.set_profile(profile, self.stream.handle)
         self.stream.synchronize()
         self._scratch, self._in, self._out = cuda.Memory(), cuda.Memory(), cuda.Memory()
@@ -67,7 +68,7 @@ class Slot:
         self._grown: dict[str, cuda.Memory] = {}  # outputs whose size depends on the data
         self._grown_shapes: dict[str, Shape] = {}
         self._on_host: dict[str, np.ndarray] = {}
-        self._busy_on: int | None = None  # the stream of a call that may still be running
+        self._is_busy = False  # a call on GPU arrays may still be running
         self._is_new = True
         self.graph: Graph | None = None
         self.shapes: Shapes | None = None
@@ -81,10 +82,6 @@ class Slot:
 
     def bind(self, shapes: Shapes) -> None:
         self._wait()
-        with self._lock:
-            self._bind(shapes)
-
-    def _bind(self, shapes: Shapes) -> None:
         self.binds += 1
         self.shapes, context = None, self.context
         for tensor, shape in zip(self._inputs, shapes, strict=True):
@@ -136,16 +133,21 @@ class Slot:
         if addresses != self.addresses:
             self._point(addresses)
 
-    def rehearse(self) -> None:
-        """Run on zeros, so that the kernels of this shape are compiled before a caller waits."""
+    def rehearse(self, *, capture: bool = True) -> None:
+        """Run on zeros, so that kernels are compiled and memory is locked before a caller waits.
+
+        Without `capture`, the graph is left to the first call.
+        """
         self.stream.zero(self._in.address, self.in_size)
-        self.launch(self.stream)
+        self.launch(self.stream) if capture else self._enqueue(self.stream)
+        self._stage()
+        self._landing.reserve(self.out_size)
         self.stream.synchronize()
 
     def _wait(self) -> None:
-        if self._busy_on is not None:
+        if self._is_busy:
             self._done.synchronize()
-            self._busy_on = None
+            self._is_busy = False
 
     def _stage(self) -> list[np.ndarray]:
         self._wait()
@@ -172,6 +174,28 @@ class Slot:
                 staged[index][...] = array
         self.send(stream, start, self.in_size)
 
+    def gather(self, calls: Sequence[Call], stream: cuda.Stream, *, borrow: bool) -> None:
+        """As `upload`, for calls whose rows go one after another, with zeros around them."""
+        staged, start = self._stage(), 0
+        for index, place in enumerate(self._in_places):
+            arrays, row = [call.arrays[index] for call in calls], place.size // place.shape[0]
+            is_large = row * len(arrays[0]) >= transfer.ALONE_FROM
+            if type(arrays[0]) is GpuArray:
+                self.send(stream, start, place.offset)
+            elif is_large and all(array.shape[1:] == place.shape[1:] for array in arrays):
+                self.send(stream, start, place.offset)
+                rows, address = 0, self._in.address + place.offset
+                for array in arrays:
+                    target, staging = address + rows * row, staged[index][rows : rows + len(array)]
+                    transfer.upload(self._device, stream, target, staging, array, borrow)
+                    rows += len(array)
+                stream.zero(address + rows * row, place.size - rows * row)
+            else:
+                fill(staged[index], arrays)
+                continue
+            start = place.offset + place.size
+        self.send(stream, start, self.in_size)
+
     def send(self, stream: cuda.Stream, start: int, end: int) -> None:
         """Small neighbours go in one copy."""
         if end - start >= ALIGNMENT:
@@ -181,18 +205,23 @@ class Slot:
         if self.graph:
             self.graph.launch(stream)
             return
-        with self._lock:
-            self.context.enqueue(stream.handle)
-            if not self._is_new:
-                return
-            if self.dedicated and not self._irregular:
-                stream.synchronize()
-                self._capture()
-            if self._engine.races and not self.graph:
-                self.context.keep_in_order()
-            self._is_new = False
+        self._enqueue(stream)
+        if not self._is_new:
+            return
+        if self.dedicated and not self._irregular:
+            stream.synchronize()
+            self._capture()
+        self._is_new = False
         if self._engine.races:
+            if not self.graph:
+                self.context.keep_in_order()
             self.launch(stream)  # the first run compiled the kernels, but may be wrong
+
+    def _enqueue(self, stream: cuda.Stream) -> None:
+        engine, way = self._engine, (self.profile, self.dedicated)
+        # Where the data sets a size, any run may meet a new shape.
+        with engine.lock if self._irregular else nullcontext(), engine.compiling(self.shapes, way):
+            self.context.enqueue(stream.handle)
 
     def _capture(self) -> None:
         own, in_order = self.stream, bool(self._engine.races)
@@ -215,6 +244,13 @@ class Slot:
     def land(self, stream: cuda.Stream) -> None:
         stream.download(self._landing.reserve(self.out_size), self._out.address, self.out_size)
 
+    def landed(self, stream: cuda.Stream) -> Outputs:
+        """After `land`: views of the slot's own memory."""
+        if self._irregular:
+            return self.collect(None, stream)
+        stream.synchronize()
+        return {place.name: place.view(self._landing.array) for place in self._out_places}
+
     def collect(self, outputs: Outputs | None, stream: cuda.Stream) -> Outputs:
         stream.synchronize()
         if outputs is None:
@@ -234,33 +270,47 @@ class Slot:
         return {tensor.name: outputs[tensor.name] for tensor in self._outputs}
 
     def run_on_gpu(
-        self, arrays: Sequence[Any], framework: Framework, stream: cuda.Stream, owner: cuda.Stream
+        self, call: Call, framework: Framework, stream: cuda.Stream, owner: cuda.Stream
     ) -> Outputs:
         """Enqueue on `stream`, in order with `owner`, the arrays' own stream. Does not wait."""
-        if self._busy_on not in (None, stream.handle):
+        if self._is_busy:  # equal handles can be two streams, such as two threads' default ones
             stream.wait(self._done)
-        if any(type(array) is not GpuArray for array in arrays):
-            self.upload(arrays, stream)
+        rows = call.fit.rows if call.fit and call.shapes != self.shapes else None
+        if any(type(array) is not GpuArray for array in call.arrays):
+            if rows:
+                self.gather([call], stream, borrow=False)
+            else:
+                self.upload(call.arrays, stream)
         self._order(owner, stream)
-        for index, array in enumerate(arrays):
+        for index, array in enumerate(call.arrays):
             if type(array) is GpuArray and not (self.addresses and self.addresses[index]):
                 place = self._in_places[index]
-                stream.copy(self._in.address + place.offset, array.address, place.size)
+                size = place.size // place.shape[0] * rows if rows else place.size
+                stream.copy(self._in.address + place.offset, array.address, size)
+                stream.zero(self._in.address + place.offset + size, place.size - size)
         self.launch(stream)
         sources = {p.name: (p.shape, self._out.address + p.offset) for p in self._out_places}
         if self._irregular:
             stream.synchronize()
             sources |= {n: (self._grown_shapes[n], m.address) for n, m in self._grown.items()}
-        outputs = {}
+        outputs, copies = {}, []
         for tensor in self._outputs:
             if tensor.on_host:
-                outputs[tensor.name] = self._on_host[tensor.name].copy()
+                outputs[tensor.name] = self._on_host[tensor.name][
+                    slice(rows) if rows else ...
+                ].copy()
                 continue
             shape, source = sources[tensor.name]
+            shape = (rows, *shape[1:]) if rows else shape
             outputs[tensor.name], target = framework.empty(shape, tensor.dtype, self._device.index)
-            stream.copy(target, source, math.prod(shape) * tensor.bytes_per_component)
+            copies.append((target, source, math.prod(shape) * tensor.bytes_per_component))
+        self._order(
+            owner, stream
+        )  # work on `owner` may still use the memory that was just given out
+        for copy in copies:
+            stream.copy(*copy)
         stream.record(self._done)
-        self._busy_on = stream.handle
+        self._is_busy = True
         if owner.handle != stream.handle:
             owner.wait(self._done)
         return outputs
@@ -279,7 +329,7 @@ class Slot:
         with suppress(cuda.CudaError):
             self._wait()
         self.settle(self.stream)
-        with self._lock, cuda.exclusive:
+        with self._engine.lock, cuda.exclusive:
             self._drop_graph()
             del self.context, self._engine
         memories = (self._scratch, self._in, self._out, self._staging, self._landing)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sized
+from dataclasses import replace
 from pathlib import Path
 
 from trtflow.artifacts import Library, Manifest
@@ -24,7 +25,10 @@ def load(
         from trtflow.runtime.bundle import BundledEngine
 
         return BundledEngine(
-            content, manifest, lambda plan: _load_plan(plan, manifest, reader, found, options)
+            content,
+            manifest,
+            options,
+            lambda plan: _load_plan(plan, manifest, reader, found, options),
         )
     return _load_plan(content, manifest, reader, found, options)
 
@@ -47,17 +51,13 @@ def _load_plan(
         native, saved = NativeEngine(api, plan, manifest, found), None
         if (cache := options.kernel_cache) is not False:
             home = kernels.default_folder() if cache is True else Path(cache)
-            name = digest((own.sha256 if own else hashlib.sha256(plan).hexdigest(), found))
-            saved = kernels.KernelFile(native, home, name)
-    engine = TensorRTEngine(
-        native,
-        cuda.device(found.index),
-        own,
-        saved,
-        stream=options.stream,
-        max_graphs=options.max_graphs,
-        max_memory=found.memory // 8 if options.max_memory is None else options.max_memory,
-    )
+            content = (own.sha256, own.kernels) if own else hashlib.sha256(plan).hexdigest()
+            saved = kernels.KernelFile(native, home, digest((content, found)), options.kernels)
+        elif options.kernels:
+            native.load_kernels(options.kernels)
+    if options.max_memory is None:
+        options = replace(options, max_memory=found.memory // 8)
+    engine = TensorRTEngine(native, cuda.device(found.index), own, saved, options)
     if options.prepare and own is manifest:  # a part's shapes were only observed
         engine.prepare()
     return engine

@@ -16,7 +16,7 @@ ALONE_FROM = 2**18  # below 256 KiB, inputs travel together
 _PARALLEL_FROM = 2**22  # below 4 MiB, waking threads costs more than they save
 LEASE_FROM = 2**16  # below 64 KiB, a copy costs less than a lease
 _PIECE, _THREADS, _HEATS = 5 * 2**19, (4, 8), 7
-_MOST_LENT_BYTES, _MOST_LENT_OF_A_SIZE = 2**29, 16
+_MOST_LENT_BYTES, _MOST_LENT_OF_A_SIZE, _MOST_WAITING_OF_A_SIZE = 2**29, 16, 160
 
 Job = tuple[Callable[[], None], "queue.SimpleQueue[BaseException | None]"]
 _jobs: "queue.SimpleQueue[Job]" = queue.SimpleQueue()
@@ -128,7 +128,7 @@ def _upload_in_pieces(
 
 
 class _Lease:
-    """The base of output arrays that sit in pinned memory. The last of them gives it back."""
+    """The base of arrays that sit in pinned memory. The last of them gives it back."""
 
     def __init__(self, block: cuda.Pinned, home: list[cuda.Pinned]) -> None:
         self._block, self._home = block, home
@@ -147,14 +147,24 @@ _idle: defaultdict[int, list[cuda.Pinned]] = defaultdict(list)
 _made: defaultdict[int, int] = defaultdict(int)
 
 
-def lease(size: int) -> tuple[np.ndarray, int] | None:
+def pinned_copy(array: np.ndarray) -> np.ndarray:
+    """For an input that waits: it then needs no further copy on its way to the GPU."""
+    lent = lease(array.nbytes, _MOST_WAITING_OF_A_SIZE) if array.nbytes >= ALONE_FROM else None
+    if lent is None:
+        return array.copy()
+    copy = np.ndarray(array.shape, array.dtype, lent[0])
+    copy[...] = array
+    return copy
+
+
+def lease(size: int, most: int = _MOST_LENT_OF_A_SIZE) -> tuple[np.ndarray, int] | None:
     """Pinned bytes that the caller may keep, and their address; None once too many are kept."""
     size = 1 << (size - 1).bit_length()
     with _lock:
         home = _idle[size]
         if home:
             block = home.pop()
-        elif _made[size] < _MOST_LENT_OF_A_SIZE and _make_room(size):
+        elif _made[size] < most and _make_room(size):
             block = cuda.Pinned()
             block.reserve(size)
             _made[size] += 1

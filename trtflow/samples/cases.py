@@ -35,6 +35,8 @@ class Case:
     generated: bool = False
     borrowed: bool = False
     """Made of real samples that other calls have shown already."""
+    is_padded_size: bool = False
+    """Made for one of the engine's padded sizes, and run only there."""
     optional: bool = False
     """If the model refuses it, `fallback` is tried, or it is left out."""
     fallback: "Case | None" = None
@@ -110,6 +112,13 @@ class Cases:
                 fallback = self._borrowed(tame) if tame != free else None
                 yield replace(self._borrowed(free), optional=True, fallback=fallback)
 
+    def at_sizes(self, sizes: Sequence[dict[str, Shape]]) -> Iterator[Case]:
+        """A call at each padded size, but for the corners, which have theirs."""
+        corners = [corner.shapes for corner in self.profiles.corners()]
+        for shapes in (shapes for shapes in sizes if shapes not in corners):
+            corner = Corner(self.profiles.first_holding(shapes), spell_shapes(shapes), shapes)
+            yield replace(self._borrowed(corner), is_padded_size=True)
+
     @property
     def _stream(self) -> tuple[int, int]:
         is_holdout = self.roles == ("holdout",)
@@ -156,6 +165,14 @@ class Cases:
             if case.shapes == corner.shapes:
                 return case
         return self.generated(corner)
+
+    def smallest_batch(self) -> Corner:
+        """The first profile's opt shapes, with as few rows as it takes."""
+        profile = self.profiles[0]
+        shapes = profile.at("opt")
+        for name, axis in self.axes.items():
+            shapes[name] = _with(shapes[name], axis, max(profile[name].min[axis], 1))
+        return Corner(0, "the smallest batch", shapes)
 
     def shapes_of(self, arrays: Arrays) -> dict[str, Shape]:
         return {

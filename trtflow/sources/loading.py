@@ -24,6 +24,8 @@ def load(
     max_memory: int | None = None,
     kernel_cache: PathLike | bool = True,
     prepare: bool = True,
+    merge: bool = True,
+    max_queue: int = 1024,
     tracking_uri: str | None = None,
     key: bytes | str | None = None,
     key_file: PathLike | None = None,
@@ -41,7 +43,9 @@ def load(
         max_graphs: How many shapes may keep buffers and a CUDA graph of their own.
         max_memory: How many bytes of the GPU those may hold; by default an eighth of it.
         kernel_cache: A folder for compiled kernels, True for the user's cache, or False.
-        prepare: Compile each profile's opt shapes now, rather than in the first call.
+        prepare: Make the padded sizes and each profile's opt shapes ready now, not in a call.
+        merge: Let calls that wait together run as one batch, if the manifest shows that they can.
+        max_queue: How many calls may wait. Further ones wait to join them.
         tracking_uri: The MLflow server or store, for `runs:/` and `models:/`.
         key, key_file, decryption_library: For an encrypted engine; else the environment's.
         plugins: Shared libraries with the TensorRT plugins that the engine uses.
@@ -66,6 +70,8 @@ def load(
             max_memory=max_memory,
             kernel_cache=kernel_cache,
             prepare=prepare,
+            merge=merge,
+            max_queue=max_queue,
             key=key,
             key_file=key_file,
             decryption_library=given["encryption.library"],

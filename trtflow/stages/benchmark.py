@@ -37,6 +37,10 @@ def benchmark(
     warmup: Annotated[float, Field(ge=0, le=3600), "Seconds of untimed calls at each shape."] = 0.2,
     seconds: Annotated[float, Field(gt=0, le=3600), "Seconds of timed calls at each shape."] = 0.5,
     layers: Annotated[bool, "Time each layer too, under its ONNX nodes' names."] = False,
+    callers: Annotated[
+        tuple[Annotated[int, Field(ge=1, le=1024)], ...],
+        "Also time this many threads at once, such as [1,8,64], each with the smallest batch.",
+    ] = (),
 ) -> Benchmark:
     """Time the engine through the runtime that `trtflow.load` gives."""
     backend = backends.create(engine.manifest.backend, settings.machine)
@@ -58,8 +62,11 @@ def benchmark(
             for corner in timing.shapes_to_time(loaded, at, shapes):
                 calls.append((corner, runners.feed(loaded, cases.at(corner))))
                 loaded.warm(calls[-1][1])  # compiling need not wait for a quiet machine
+            if callers:
+                loaded.prepare()
+                request = runners.feed(loaded, cases.at(cases.smallest_batch()))
         context.progress("waiting for a quiet machine")
-        points = []
+        points, loads = [], []
         with context.alone(), gpu.alone(device):
             for corner, inputs in calls:
                 context.progress(spell_shapes(corner.shapes))
@@ -69,9 +76,15 @@ def benchmark(
                         loaded, corner, inputs, batch, warmup=warmup, seconds=seconds, layers=layers
                     )
                 )
+            for count in callers:
+                context.progress(f"{count} callers")
+                batch = batch_size(cases.inputs, cases.shapes_of(request))
+                loads.append(
+                    timing.time_load(loaded, request, batch, count, warmup=warmup, seconds=seconds)
+                )
     if noisy := [spell_shapes(p.shapes) for p in points if p.noisy]:
         context.warn(
             f"the timing at {' and '.join(noisy)} varies by over {timing.NOISY:.1%}. "
             "Stop other work on this machine, or raise benchmark.seconds."
         )
-    return Benchmark(device.name if device else timing.cpu_name(), tuple(points))
+    return Benchmark(device.name if device else timing.cpu_name(), tuple(points), tuple(loads))

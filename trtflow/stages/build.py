@@ -1,8 +1,9 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from trtflow import backends
-from trtflow.artifacts import Context, Model, Network, Plan, Profiles, Settings
+from trtflow.artifacts import Batching, Context, Model, Network, Plan, Profile, Profiles, Settings
 from trtflow.backends.options import BuildOptions, Unsupported
 from trtflow.config.precisions import precision_named
 from trtflow.graph.cached import content_hash, versions
@@ -16,16 +17,21 @@ def build(
     profiles: Profiles,
     settings: Settings,
     context: Context,
+    batching: Batching | None = None,
     **options: Annotated[Any, BuildOptions],
 ) -> Plan:
     """Build the engine, in a process of its own."""
     backend, asked = backends.create(settings.backend, settings.machine), BuildOptions(**options)
     target = backend.check(asked, network.precision, context)
     may_cut = settings.partition.enabled and backend.can_partition
+    every = profiles
+    if batching and backend.compiles_at_load(backend.library):
+        every = _with_sizes(profiles, batching)
 
     def make(folder: Path) -> Plan:
         try:
-            return backend.build(network.path, profiles, asked, folder, context)
+            plan = backend.build(network.path, every, asked, folder, context)
+            return replace(plan, profiles=Profiles(plan.profiles.items[: len(profiles)]))
         except TrtflowError as error:
             if not may_cut or isinstance(error, OutOfResources):
                 raise
@@ -46,7 +52,7 @@ def build(
         partitioner = Partitioner(backend, network.path, cases, asked, context)
         return partitioner.build({r.node: r.reason for r in refusals}, settings.partition, folder)
 
-    key = [content_hash(network.path, context), profiles, asked, target]
+    key = [content_hash(network.path, context), profiles, every, asked, target]
     key += [backend.library, backend.fingerprint()]
     if may_cut:  # the ranges at the cuts come from running the samples
         from trtflow.samples.data import data_of
@@ -57,3 +63,10 @@ def build(
     for dumped in plan.path.parent.glob("subgraph_*") if plan.partition else ():
         files.copy(dumped, context.folder / "subgraphs" / dumped.name)
     return plan
+
+
+def _with_sizes(profiles: Profiles, batching: Batching) -> Profiles:
+    """The user's profiles keep their numbers, and one for each size follows."""
+    given = [profile.at("opt") for profile in profiles if profile.is_one_shape]
+    added = (Profile.of_one_shape(shapes) for shapes in batching.sizes if shapes not in given)
+    return Profiles((*profiles, *added))

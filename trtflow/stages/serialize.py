@@ -1,5 +1,6 @@
 from trtflow import backends
 from trtflow.artifacts import (
+    Batching,
     Context,
     Engine,
     Manifest,
@@ -18,7 +19,12 @@ from trtflow.system.errors import TrtflowError
 
 
 def serialize(
-    plan: Plan, network: Network, model: Model, settings: Settings, context: Context
+    plan: Plan,
+    network: Network,
+    model: Model,
+    settings: Settings,
+    context: Context,
+    batching: Batching | None = None,
 ) -> Engine:
     """Write the plan and its manifest into the run's folder, encrypted if there is a key."""
     from trtflow.samples.data import data_of
@@ -37,6 +43,8 @@ def serialize(
             Sealed(cipher.method, files.sha256(plan.path)),
         )
         cipher.encrypt(plan.path.read_bytes(), path)
+    if batching and plan.partition:
+        batching = Batching(obstacle="the engine is partitioned")
     manifest = Manifest(
         sha256=files.sha256(path),
         bytes=path.stat().st_size,
@@ -54,5 +62,6 @@ def serialize(
         data=data.origin if data else None,
         partition=plan.partition,
         sealed=sealed,
+        batching=batching,
     )
     return copy_engine(Engine(path, manifest), context.folder / backends.file_name(manifest))

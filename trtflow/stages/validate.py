@@ -123,7 +123,12 @@ def validate(
         validation = context.uncached(check)
     else:
         plan = (engine.sha256, manifest.weights, engine.profiles, manifest.precision)
-        what = (plan, manifest.conversion, graph and content_hash(graph, context))
+        what = (
+            plan,
+            manifest.conversion,
+            manifest.batching,
+            graph and content_hash(graph, context),
+        )
         samples = (data, context.data_part, settings.seed)
         libraries = (backend.fingerprint(), backend.device, versions())
         validation = context.cached((what, model.sha256, samples, budget, libraries), check)

@@ -33,7 +33,17 @@ from trtflow.system.errors import Rejected, TrtflowError, listed
 
 _OWN_STAGES = {
     f"trtflow.stages.{name}.{name}"
-    for name in ("parse", "profile", "convert", "build", "serialize", "validate", "benchmark")
+    for name in (
+        "parse",
+        "profile",
+        "batching",
+        "convert",
+        "build",
+        "serialize",
+        "precompile",
+        "validate",
+        "benchmark",
+    )
 }
 # What of a record decides the engine. Where things are written, and to whom, is this run's to say.
 _RECIPE = (

@@ -65,6 +65,9 @@ def _metrics(result: Result) -> Iterator[tuple[str, Any]]:
         yield from _point(benchmark.main, "")
         for point in benchmark.points:
             yield from _point(point, f"profile{point.profile}.{point.corner}.")
+        for load in benchmark.loads:
+            yield f"callers{load.callers}.throughput", load.throughput
+            yield from flatten(vars(load.latency_ms), f"callers{load.callers}.latency_ms.")
     yield from result.metrics.items()
 
 

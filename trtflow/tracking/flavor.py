@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trtflow.artifacts import Manifest, Tensor
+from trtflow.system.errors import InputError
 
 
 def write_model(folder: Path, engine_name: str, manifest: Manifest, run_id: str) -> None:
@@ -73,7 +74,20 @@ class _Predictor:
         return self.engine
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> dict[str, Any]:
-        return self.engine(data)
+        try:
+            return self.engine(data)
+        except InputError as error:
+            raise _for_the_client(error) from None
+
+
+def _for_the_client(error: InputError) -> Exception:
+    """MLflow's server hides the message of any error that is not its own."""
+    from mlflow.exceptions import MlflowException
+
+    class BadInput(MlflowException, InputError):
+        pass
+
+    return BadInput.invalid_parameter_value(str(error))
 
 
 def _load_pyfunc(path: str) -> _Predictor:

@@ -11,7 +11,7 @@ from typing import Any
 
 from trtflow.artifacts import Model
 from trtflow.flow.digest import digest
-from trtflow.records.manifest import manifest_path, read_manifest
+from trtflow.records.manifest import kernels_path, manifest_path, read_manifest
 from trtflow.records.result import FILE, SWEEP_FILE, Result, Tracked
 from trtflow.sources import mlflow_store
 from trtflow.system import files, worker
@@ -154,7 +154,9 @@ def log_engine(to: Destination, run_id: str, result: Result) -> str | None:
     client, path = store.client(to.store), result.engine.path
     manifest = read_manifest(path)
     assert manifest is not None
-    parts = (path, manifest_path(path), *map(path.with_name, manifest.weights))
+    parts = [path, manifest_path(path), *map(path.with_name, manifest.weights)]
+    if kernels_path(path).exists():
+        parts.append(kernels_path(path))
     _log_files(client, run_id, {file.name: file for file in parts}, "model", result.folder)
     # MLmodel goes last: a model that has one is whole.
     with tempfile.TemporaryDirectory() as folder:

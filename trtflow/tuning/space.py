@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from trtflow.artifacts import Profile, Profiles, Range, Shape, Tensor, spell_shapes
+from trtflow.artifacts import Profile, Profiles, Shape, Tensor, spell_shapes
 from trtflow.config.settings import ProfileSettings, Shapes
 from trtflow.flow.digest import digest
 from trtflow.graph.profiles import resolve
@@ -81,7 +81,5 @@ def one_shape_profiles(profiles: Profiles, targets: Sequence[Target]) -> list[Pr
     """For the targets that don't have one already."""
     present = [profile.at("opt") for profile in profiles if profile.is_one_shape]
     return [
-        Profile(tuple(Range(name, shape, shape, shape) for name, shape in target.shapes.items()))
-        for target in targets
-        if target.shapes not in present
+        Profile.of_one_shape(target.shapes) for target in targets if target.shapes not in present
     ]

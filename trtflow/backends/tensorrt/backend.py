@@ -43,6 +43,10 @@ class TensorRT(Backend):
         return ["cuda-python>=13,<14", "nvidia-ml-py", pinned]
 
     @classmethod
+    def compiles_at_load(cls, built: Library) -> bool:
+        return built.name == "rtx"
+
+    @classmethod
     def can_hang_on_loops(cls, built: Library) -> bool:
         return built.name == "rtx"
 

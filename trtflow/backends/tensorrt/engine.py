@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from trtflow.system.errors import InputError, TrtflowError, unknown
 from trtflow.system.gpu import Gpu
 
 Strategy = Literal["static", "on_profile_change", "user_managed"]
+_MOST_REMEMBERED = 2**16
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class NativeEngine:
             raise api.failure(f"{api.library} can't load this engine")
         self._kernels = api.kernel_cache(engine)
         self.lock = api.engine_lock()
+        self._compiled: dict[Hashable, set[Hashable]] = {}
         self.name: str = engine.name
         self.bindings = tuple(self._binding(index) for index in range(engine.num_io_tensors))
         self.profiles = tuple(map(self._profile, range(engine.num_optimization_profiles)))
@@ -87,8 +90,21 @@ class NativeEngine:
             raise self.api.failure("TensorRT can't serialize this engine")
         return bytes(plan)
 
+    def has_compiled(self, what: Hashable) -> bool:
+        """In any way."""
+        return what in self._compiled
+
+    @contextmanager
+    def compiling(self, what: Hashable, way: Hashable) -> Iterator[None]:
+        """Around work that may compile the first time that it is done. Only then does it take turns."""
+        with nullcontext() if way in self._compiled.get(what, ()) else self.lock:
+            yield
+        if len(self._compiled) > _MOST_REMEMBERED:
+            self._compiled.clear()
+        self._compiled.setdefault(what, set()).add(way)
+
     def load_kernels(self, saved: bytes) -> None:
-        """Kernels from another GPU or driver are refused, and simply compiled again."""
+        """Adds to those that it has. Those of another GPU or driver are refused, and compiled anew."""
         if self._kernels is not None and not self._kernels.deserialize(saved):
             self.api.errors()
 
@@ -98,12 +114,14 @@ class NativeEngine:
         return None if saved is None else bytes(saved)
 
     def context(self, strategy: Strategy, *, specialize: bool = False) -> "ExecutionContext":
-        with self.lock:
+        with self.compiling("context", specialize):
             native, held = self.api.create_context(
                 self._engine, strategy, self._kernels, specialize
             )
         if native is None:
             raise self.api.failure("TensorRT can't create an execution context")
+        # The plan keeps every layer's details, which each run would hand to NVTX.
+        native.nvtx_verbosity = self.api.trt.ProfilingVerbosity.NONE
         return ExecutionContext(self, native, held, strategy)
 
     def layers(self) -> list[dict[str, Any]]:

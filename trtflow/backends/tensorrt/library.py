@@ -244,7 +244,7 @@ class Api:
         return targets
 
     def engine_lock(self) -> AbstractContextManager[Any]:
-        """To hold around calls on any context of one engine; launching a graph needs none.
+        """To hold around any call on one engine that may compile.
 
         RTX 1.6 crashes if two contexts compile kernels at once, as a first run at a shape does.
         """

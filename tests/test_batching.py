@@ -1,0 +1,119 @@
+"""What may be padded and merged: the tests on the model, and the sizes that they lead to."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import graphs
+from conftest import run
+from graphs import noise
+from trtflow.artifacts import Length, Profile, Profiles, Range
+from trtflow.records.manifest import open_engine
+from trtflow.samples.sizes import choose_sizes
+
+RANGE = "+dims.batch=[1,8,32]"
+TEXT = ["+dims.batch=[1,2,4]", "+dims.length=[1,16,64]"]
+ROWS = "(float[batch,8] x) => (float[batch,8] y)"
+SIZE = "s = Shape<end=1>(x)"
+BRANCH = """y = If(c) <
+    then_branch = a () => (float[batch,8] p) { p = Neg(x) },
+    else_branch = b () => (float[batch,8] q) { q = Identity(x) }>"""
+
+
+def batching(*words):
+    result = run("pipeline=build", "backend=onnxruntime", *words)
+    assert open_engine(result.folder).manifest.batching == result.batching
+    return result.batching
+
+
+def test_independent_rows_get_a_few_sizes():
+    found = batching(graphs.dense(), RANGE)
+    assert found.rows and not found.obstacle
+    assert [shapes["x"][0] for shapes in found.sizes] == [1, 2, 4, 8, 16, 32]
+    assert batching(graphs.dense(), "+dims.batch=8") is None
+    assert batching(graphs.dense(), RANGE, "~stages.batching") is None
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "m = ReduceMean(x, zero)\n y = Sub(x, m)",
+        "m = ReduceMean(x, zero)\n t = Mul(m, faint)\n y = Add(x, t)",
+        "m = ReduceMean(x, zero)\n t = Mul(m, nought)\n y = Add(x, t)",  # only a NaN shows it
+        "y = CumSum(x, zero)",
+        f"{SIZE}\n n = Cast<to=1>(s)\n y = Div(x, n)",
+        f"{SIZE}\n c = Equal(s, eleven)\n {BRANCH}",
+        f"{SIZE}\n a = Greater(s, eleven)\n b = Less(s, fourteen)\n c = And(a, b)\n {BRANCH}",
+        f"{SIZE}\n r = Mod(s, eleven)\n c = Equal(r, zero)\n n = Neg(x)\n y = Where(c, n, x)",
+        f"m = ReduceMax<keepdims=0>(x)\n c = Greater(m, huge)\n {BRANCH}",
+        "m = ReduceMax<keepdims=0>(x)\n c = Greater(m, large)\n n = Neg(x)\n y = Where(c, n, x)",
+        f"{SIZE}\n n = Squeeze(s)\n r = Range(start, n, step)\n f = Cast<to=1>(r)\n"
+        " u = Unsqueeze(f, one)\n y = Add(x, u)",
+    ],
+)
+def test_a_model_that_mixes_rows_is_never_padded(body):
+    constants = {"zero": [0], "one": [1], "eleven": [11], "fourteen": [14], "start": 0, "step": 1}
+    constants |= {"faint": 1e-5, "nought": 0.0, "large": 500.0, "huge": 1e9}
+    used = {name: value for name, value in constants.items() if name in body}
+    found = batching(graphs.write(f"{ROWS} {{ {body} }}", **used), RANGE)
+    assert found.obstacle and not (found.rows or found.sizes or found.length)
+
+
+def test_an_index_that_could_reach_another_row_is_an_obstacle():
+    body = """{ s = Shape<end=1>(x)
+        n = Squeeze(s)
+        r = Range(start, n, step)
+        offsets = Mul(r, width)
+        at = Add(offsets, index)
+        flat = Reshape(x, all)
+        y = Gather(flat, at) }"""
+    model = graphs.write(
+        f"(float[batch,8] x, int64[batch] index) => (float[batch] y) {body}",
+        **{"start": 0, "step": 1, "width": 8, "all": [-1]},
+    )
+    assert "reach another row" in batching(model, RANGE).obstacle
+
+
+def test_outputs_must_have_rows_and_show_something():
+    total = graphs.write("(float[batch,8] x) => (float[1,8] y) { y = ReduceSum(x, a) }", a=[0])
+    assert "first axis" in batching(total, RANGE).obstacle
+    constant = graphs.write(f"{ROWS} {{ s = Shape(x)\n y = ConstantOfShape(s) }}")
+    assert "same for every sample" in batching(constant, RANGE).obstacle
+
+
+def test_a_length_is_padded_only_if_its_mask_hides_the_padding():
+    found = batching(graphs.embedding(), *TEXT)
+    assert found.rows and found.length == Length("mask", {"ids": (1,), "mask": (1,), "y": (1,)})
+    assert {shapes["ids"][1] for shapes in found.sizes} == {16, 32, 64}
+    pooled = graphs.write(
+        """(int64[batch,length] ids, int64[batch,length] mask) => (float[batch,8] y) {
+            kept = Mul(ids, mask)
+            e = Gather(table, kept)
+            y = ReduceMean<keepdims=0>(e, axis) }""",
+        table=noise(37, 8),
+        axis=[1],
+    )
+    found = batching(pooled, *TEXT)
+    assert found.rows and not found.length and "padding" in found.obstacle
+    assert {shapes["ids"][1] for shapes in found.sizes} == {16}
+    alone = batching(graphs.embedding(), "+dims.batch=1", TEXT[1])
+    assert alone.length and not alone.rows
+
+
+def test_the_sizes_are_built_behind_the_profiles_that_were_given():
+    sized = run("pipeline=build", graphs.dense(), "+dims.batch=[1,2,4]")
+    plain = run("pipeline=build", graphs.dense(), "+dims.batch=[1,2,4]", "~stages.batching")
+    assert sized.profiles == plain.profiles and sized.engine.bytes > plain.engine.bytes
+
+
+bounds = st.lists(st.integers(0, 600), min_size=3, max_size=3).map(sorted)
+
+
+@given(bounds, bounds, st.integers(1, 20))
+def test_sizes_are_few_and_within_the_profile(rows, lengths, most):
+    profile = Profile((Range("mask", *zip(rows, lengths, strict=True)),))
+    sizes = choose_sizes(Profiles((profile,)), Length("mask", {"mask": (1,)}), most)
+    assert len(sizes) <= most and all(map(profile.holds, sizes))
+    if rows[2] <= 256 and 0 < np.prod([rows[2], lengths[2]]) <= 2**15:
+        assert sizes[-1] == profile.at("max")

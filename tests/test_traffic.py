@@ -1,0 +1,275 @@
+"""Many callers on one engine. All but the kernels' tests also run on the onnxruntime backend."""
+
+import asyncio
+import gc
+import json
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import graphs
+import trtflow
+from conftest import QUICK, run, soon
+from graphs import answer, error, noise
+from trtflow.artifacts import Engine
+from trtflow.records.manifest import kernels_path, open_engine, write_manifest
+from trtflow.tracking.fields import metrics
+
+RANGE = "+dims.batch=[1,4,8]"
+TEXT = ["+dims.batch=[1,4,4]", "+dims.length=[1,16,32]"]
+
+
+class Gate:
+    """Holds the engine's batches back until it is opened, and notes how many calls each has."""
+
+    def __init__(self, engine):
+        self.batches, self._open, start = [], threading.Event(), engine._start
+
+        def gated(calls, borrow=True):
+            self.batches.append(calls)
+            assert self._open.wait(30)
+            return start(calls, borrow)
+
+        engine._start = gated
+
+    def fill(self, engine, inputs):
+        """Keep every lane busy."""
+        futures = []
+        while engine._lanes._free:
+            futures.append(engine.submit(inputs))
+            assert soon(lambda: len(self.batches) == len(futures))
+        self.batches.clear()
+        return futures
+
+    def open(self):
+        self._open.set()
+
+    @property
+    def counts(self):
+        return sorted(map(len, self.batches), reverse=True)
+
+
+def together(engine, requests):
+    """Their futures once all have ended, having waited at the same time; and the batches' sizes."""
+    gate = Gate(engine)
+    gate.fill(engine, requests[0])
+    futures = [engine.submit(each) for each in requests]
+    gate.open()
+    for future in futures:
+        future.exception(30)
+    return futures, gate.counts
+
+
+def sentence(length, rows=1, seed=0):
+    ids = np.random.default_rng([seed, length]).integers(1, 37, (rows, length))
+    return {"ids": ids, "mask": np.ones_like(ids)}
+
+
+def is_right(got, inputs):
+    right = answer(inputs if isinstance(inputs, dict) else {"x": inputs})["y"]
+    return got["y"].shape == right.shape and error(got["y"], right) < 5e-3
+
+
+def test_calls_that_wait_together_run_as_one_batch_and_see_only_their_own_rows(build):
+    requests = [noise(rows, 32, seed=seed) for seed, rows in enumerate((1, 3, 1, 2, 5, 1))]
+    requests[2][:] = np.nan
+    with trtflow.load(build(graphs.dense(), RANGE)) as engine:
+        futures, counts = together(engine, requests)
+    assert counts == [5, 1]
+    for index in (0, 1, 3, 4, 5):
+        assert is_right(futures[index].result(), requests[index])
+        assert futures[index].result()["y"].base is None or index == 4
+
+
+def test_large_rows_are_merged_too(build):
+    model = graphs.write("(float[batch,70000] x) => (float[batch,70000] y) { y = Neg(x) }")
+    requests = [noise(rows, 70000, seed=seed) for seed, rows in enumerate((1, 2, 1, 1))]
+    with trtflow.load(build(model, RANGE)) as engine:
+        assert np.array_equal(engine(np.asfortranarray(noise(3, 70000)))["y"], -noise(3, 70000))
+        assert all(map(is_right, engine.map(requests), requests))
+        futures, counts = together(engine, requests)
+    assert counts == [4] and all(
+        is_right(f.result(), x) for f, x in zip(futures, requests, strict=True)
+    )
+
+
+def test_sentences_of_other_lengths_are_merged_unless_their_mask_starts_with_zero(build):
+    requests = [sentence(5), sentence(17, 2), sentence(1), sentence(6)]
+    requests[1]["mask"][1, 9:] = 0
+    requests[3]["mask"][:] = 0  # its attention is an average of every place
+    with trtflow.load(build(graphs.embedding(), *TEXT)) as engine:
+        assert [engine.pads(each) for each in requests] == [True, True, True, False]
+        assert all(is_right(engine(each), each) for each in requests)
+        futures, counts = together(engine, requests)
+    assert counts == [3, 1]
+    assert all(is_right(f.result(), each) for f, each in zip(futures, requests, strict=True))
+
+
+@pytest.mark.parametrize("why", ["mixes rows", "older", "merge=False"])
+def test_calls_stay_apart_without_a_proof_or_when_asked(build, why):
+    path = build(graphs.centred(axis=0 if why == "mixes rows" else 1), RANGE)
+    if why == "older":
+        write_manifest(Engine(path, replace(open_engine(path).manifest, batching=None)))
+    requests = [noise(3, 8, seed=seed) for seed in range(4)]
+    with trtflow.load(path, merge=why != "merge=False") as engine:
+        assert engine.pads(requests[0]) == (why == "merge=False")
+        assert all(map(is_right, engine.map(requests), requests))
+        futures, counts = together(engine, requests)
+    assert counts == [1] * 4
+    assert all(is_right(f.result(), x) for f, x in zip(futures, requests, strict=True))
+
+
+def test_a_bad_input_fails_only_its_own_call():
+    requests = [sentence(4), sentence(4, seed=1), sentence(40), {"ids": np.ones((1, 4), int)}]
+    requests[1]["ids"][0, 0] = 999  # only the run itself shows this one
+    path = run("pipeline=build", "backend=onnxruntime", graphs.embedding(), *TEXT).engine.path
+    with trtflow.load(path) as engine:
+        futures, counts = together(engine, requests)
+        got = []
+        with pytest.raises(trtflow.TrtflowError, match="999"):
+            got.extend(engine.map(requests[:2]))
+    assert counts[0] == 2 and is_right(futures[0].result(), requests[0])
+    assert len(got) == 1 and is_right(got[0], requests[0])
+    for future, message in zip(futures[1:], ("999", "outside", "missing"), strict=True):
+        assert message in str(future.exception())
+
+
+def test_the_queue_is_bounded_and_closing_ends_every_waiting_call(build):
+    x = noise(1, 32)
+    with ThreadPoolExecutor(2) as pool:
+        engine = trtflow.load(build(graphs.dense(), RANGE), max_queue=3)
+        gate = Gate(engine)
+        gate.fill(engine, x)
+        waiting = [engine.submit(x), engine.submit(x), pool.submit(engine, x)]
+        assert soon(lambda: len(engine._lanes._queue) == 3) and waiting[0].cancel()
+        blocked = pool.submit(engine.submit, x)
+        time.sleep(0.1)
+        assert not blocked.done()
+        engine.close()
+        gate.open()
+        for future in (*waiting[1:], blocked.result(10), engine.submit(x)):
+            assert "closed" in str(future.exception(10))
+
+
+def test_submit_copies_its_input_and_serves_asyncio_and_callbacks(build):
+    async def ask(x):
+        buffer = x.copy()
+        future = engine.submit(buffer)
+        buffer[:] = 0
+        return await asyncio.wrap_future(future)
+
+    async def ask_all():
+        return await asyncio.gather(*map(ask, requests))
+
+    requests, again = [noise(1 + seed % 3, 32, seed=seed) for seed in range(40)], []
+    with trtflow.load(build(graphs.dense(), RANGE), max_queue=2) as engine:
+        assert all(map(is_right, asyncio.run(ask_all()), requests))
+        for x in requests:
+            engine.submit(x).add_done_callback(lambda _, x=x: again.append(engine(x)))
+        assert soon(lambda: len(again) == len(requests))
+
+
+def test_an_engine_that_is_dropped_ends_its_threads(build):
+    engine = trtflow.load(build(graphs.dense(), RANGE))
+    future, threads, left = engine.submit(noise(1, 32)), engine._lanes._threads, weakref.ref(engine)
+    del engine
+    assert is_right(future.result(30), noise(1, 32))
+    assert soon(lambda: gc.collect() >= 0 and not left() and not threads[0].is_alive())
+
+
+def test_map_groups_sentences_of_like_length_and_keeps_their_order(build):
+    requests = [sentence((3, 30)[seed % 2], seed=seed) for seed in range(100)]
+    with trtflow.load(build(graphs.embedding(), *TEXT)) as engine:
+        (gate := Gate(engine)).open()
+        got = list(engine.map(requests))
+    assert len(got) == 100 and all(map(is_right, got, requests))
+    mixed = [calls for calls in gate.batches if len({call.shapes for call in calls}) > 1]
+    assert len(gate.batches) < 40 and len(mixed) < 8
+
+
+def test_map_does_not_hold_back_a_slow_source(build):
+    asked = []
+
+    def camera():
+        while True:
+            time.sleep(0.03)
+            asked.append(1)
+            yield noise(1, 32)
+
+    with trtflow.load(build(graphs.dense(), RANGE)) as engine:
+        next(engine.map(camera()))
+    assert len(asked) <= 3
+
+
+def test_every_thread_gets_its_own_answer(build):
+    requests = [sentence(1 + seed % 32, 1 + seed % 3, seed) for seed in range(48)]
+    with trtflow.load(build(graphs.embedding(), *TEXT)) as engine, ThreadPoolExecutor(48) as pool:
+        right = [answer(each)["y"] for each in requests]
+        errors = pool.map(
+            lambda i: error(engine(requests[i % 48])["y"], right[i % 48]), range(3000)
+        )
+        assert max(errors) < 5e-3
+
+
+def test_the_benchmark_times_many_callers():
+    words = [graphs.dense(), RANGE, "backend=onnxruntime", "benchmark.callers=[1,6]", *QUICK]
+    result = run(*words)
+    assert [(load.callers, load.shapes) for load in result.benchmark.loads] == [
+        (count, {"x": (1, 32)}) for count in (1, 6)
+    ]
+    load = result.benchmark.loads[1]
+    assert metrics(result)["callers6.throughput"] == load.throughput > 0
+    assert metrics(result)["callers6.latency_ms.p99"] == load.latency_ms.p99
+    report = run("pipeline=report", f"run={result.folder}")
+    assert "Many callers" in (report.folder / "report.html").read_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_sealed", [False, True])
+def test_kernels_travel_with_the_engine(is_sealed, monkeypatch):
+    if is_sealed:
+        monkeypatch.setenv("TRTFLOW_ENCRYPTION_KEY", "k" * 32)
+    result = run(graphs.dense(), "+dims.batch=[1,2,4]")
+    if result.engine.library.startswith("TensorRT "):
+        pytest.skip("standard TensorRT compiles its kernels in the build")
+    assert result.status == "verified"
+    assert {case.shapes["x"][0] for case in result.validation.cases} >= {1, 2, 4}
+    run("pipeline=export", f"engine={result.folder}", "export.dir=repo")
+    (shipped,) = Path("repo/model/1").glob("*.kernels")
+    assert shipped.read_bytes().startswith(b"trtflow-aes") == is_sealed
+    with trtflow.load("repo/model/1", kernel_cache="k") as engine:
+        assert all(is_right(engine(noise(rows, 32)), noise(rows, 32)) for rows in (1, 2, 3, 4))
+    assert not list(Path("k").glob("*"))  # nothing was compiled
+    shipped.write_bytes(shipped.read_bytes()[:-1])
+    with pytest.warns(UserWarning, match="checksum"), trtflow.load("repo/model/1") as engine:
+        assert is_right(engine(noise(3, 32)), noise(3, 32))
+    kernels_path(result.engine.path).unlink()
+    again = run("pipeline=verify", f"engine={result.folder}", "~stages.benchmark")
+    assert json.loads(Path(f"{again.engine.path}.json").read_text())["kernels"]["gpu"]
+    assert kernels_path(again.engine.path).exists()
+
+
+@pytest.mark.gpu
+def test_another_tools_plan_is_never_padded():
+    plan = run("pipeline=build", graphs.centred(), RANGE).engine.path.read_bytes()
+    with trtflow.load(plan) as engine:
+        assert not engine.pads(noise(3, 8)) and is_right(engine(noise(3, 8)), noise(3, 8))
+
+
+@pytest.mark.gpu
+def test_a_call_that_compiles_holds_up_no_other():
+    path = run("pipeline=build", graphs.dense(), RANGE, "~stages.batching").engine.path
+    with trtflow.load(path) as engine, ThreadPoolExecutor(6) as pool:
+        engine(noise(2, 32))
+        with engine.native.lock:  # as a compilation does
+            new = [pool.submit(engine, noise(rows, 32)) for rows in (3, 5, 6, 7)]
+            for rows in (4, 2) * 10:
+                assert is_right(pool.submit(engine, noise(rows, 32)).result(10), noise(rows, 32))
+            assert not any(future.done() for future in new)
+        assert is_right(new[0].result(30), noise(3, 32))

@@ -1,0 +1,208 @@
+"""Testing on the original model that padding and merging calls changes no answer."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from trtflow.artifacts import Batching, Context, Corner, Length, Shape, spell_shapes
+from trtflow.config.precisions import FP32
+from trtflow.graph.cached import facts_of
+from trtflow.measure.reference import Reference
+from trtflow.runtime.padding import crop, extent, fill, resized
+from trtflow.samples.cases import Cases
+from trtflow.samples.data import Arrays
+from trtflow.samples.sizes import choose_sizes, masked_length
+from trtflow.system.errors import CannotRun
+
+# Of an output's largest value. At another size, ONNX Runtime adds up in another order.
+_ROUNDING, _ROUNDING_BELOW_FP32 = 1e-4, 4e-3
+_EVERY_SIZE_UP_TO = 64  # in a graph that tests its sizes
+_HOSTILE = (np.nan, 1e4, -1e4)
+
+
+class _Obstacle(Exception):
+    pass
+
+
+def find_batching(cases: Cases, most_sizes: int, context: Context) -> Batching:
+    if any(cases.axes.get(tensor.name) != 0 for tensor in cases.inputs):
+        return Batching(obstacle="not every input has the batch as its first axis")
+    if hazard := facts_of(cases.model.path, context).row_hazard:
+        return Batching(obstacle=hazard)
+    tests, obstacle = _Tests(cases, context), None
+    length = masked_length(cases.inputs, cases.domains, cases.profiles)
+    sizes = choose_sizes(cases.profiles, length, most_sizes)
+    if length and sizes:
+        try:
+            length = tests.length(length, sizes)
+        except (_Obstacle, CannotRun) as found:
+            length, obstacle = None, str(found)
+            sizes = choose_sizes(cases.profiles, None, most_sizes)
+    rows = len({extent(shapes, None)[0] for shapes in sizes}) > 1
+    try:
+        if rows:
+            tests.rows(length, sizes)
+    except (_Obstacle, CannotRun) as found:
+        return Batching(obstacle=str(found))
+    if sizes and (rows or length):
+        return Batching(rows, length, tuple(sizes), obstacle)
+    return Batching(
+        obstacle=obstacle or "neither the batch nor a masked length has sizes to pad to"
+    )
+
+
+class _Tests:
+    """Each raises an obstacle unless it passes."""
+
+    def __init__(self, cases: Cases, context: Context) -> None:
+        self._cases, self._context = cases, context
+        self._reference = Reference(cases.model, context)
+        facts = facts_of(cases.model.path, context)
+        self._rounding = _ROUNDING if facts.precision == FP32 else _ROUNDING_BELOW_FP32
+        self._named = [size for size in facts.special_sizes if size > 1]
+        self._tests_sizes = bool(self._named or facts.operators.keys() & {"If", "Mod"})
+
+    def _sample(self, shapes: dict[str, Shape], draw: int = 0) -> Arrays:
+        return self._cases.varied(Corner(0, "", shapes), draw).inputs
+
+    def _run(self, inputs: Arrays) -> Arrays:
+        shapes = {name: array.shape for name, array in inputs.items()}
+        self._context.progress(spell_shapes(shapes))
+        outputs = self._reference.run(inputs)
+        for name, array in outputs.items():
+            if array.shape[:1] != (extent(shapes, None)[0],):
+                raise _Obstacle(f'"{name}" does not have the batch as its first axis')
+        return outputs
+
+    def _to_try(self, low: int, high: int) -> list[int]:
+        """Sizes from `low` to below `high`."""
+        sizes = {low, low + 1, low + 2}
+        sizes.update(size + step for size in self._named for step in (-1, 0, 1))
+        if self._tests_sizes:
+            sizes.update(range(_EVERY_SIZE_UP_TO + 1))
+        return sorted(size for size in sizes if max(low, 1) <= size < high)
+
+    def _lowest(self, length: Length | None, axis: int) -> int:
+        return max(min(extent(p.at("min"), length)[axis] for p in self._cases.profiles), 1)
+
+    def _require_same(
+        self, got: Arrays, right: Arrays, when: str, *, exactly: bool = False
+    ) -> None:
+        for name, array in right.items():
+            wide, other = np.asarray(array, np.float64), np.asarray(got[name], np.float64)
+            rounds = not exactly and array.dtype.kind not in "iub"
+            margin = self._rounding * _typical_peak(wide) if rounds else 0
+            if wide.shape != other.shape or not np.allclose(other, wide, 0, margin, equal_nan=True):
+                raise _Obstacle(f'"{name}" changes with {when}')
+
+    def rows(self, length: Length | None, sizes: list[dict[str, Shape]]) -> None:
+        """At the shortest length, and at each value that the other dimensions have in `sizes`."""
+        groups: dict[str, list[dict[str, Shape]]] = {}
+        for shapes in sizes:
+            groups.setdefault(spell_shapes(resized(shapes, length, 0, 0)), []).append(shapes)
+        for group in groups.values():
+            rows, tokens = zip(*(extent(shapes, length) for shapes in group), strict=True)
+            self._rows_at(resized(group[0], length, max(*rows, 2), min(tokens)), set(rows))
+
+    def _rows_at(self, shapes: dict[str, Shape], padded: set[int]) -> None:
+        inputs, most = self._sample(shapes), extent(shapes, None)[0]
+        right = self._run(inputs)
+        counts = {
+            *self._to_try(self._lowest(None, 0), most),
+            *(padded if self._tests_sizes else ()),
+        }
+        # The last rows come to other places, in batches of other sizes.
+        for count in sorted(counts - {most}):
+            last = slice(most - count, most)
+            when = f"the other rows or their number, between a batch of {count} and one of {most}"
+            self._require_same(self._run(_rows(inputs, last)), _rows(right, last), when)
+        few = _rows(inputs, slice(max(self._lowest(None, 0), 3)))
+        seen = [right, *self._beside_other_rows(few)]
+        for name in right:  # an output that never changes shows nothing
+            if len({row.tobytes() for outputs in seen for row in outputs[name]}) == 1:
+                raise _Obstacle(f'"{name}" is the same for every sample that was tried')
+
+    def _beside_other_rows(self, inputs: Arrays) -> Iterator[Arrays]:
+        """The first or the last row stays, and must give the very same bits."""
+        shapes, right = {name: array.shape for name, array in inputs.items()}, self._run(inputs)
+        others = [self._sample(shapes, draw=1), {n: np.zeros_like(a) for n, a in inputs.items()}]
+        if any(array.dtype.kind == "f" for array in inputs.values()):
+            others += [_filled_with(value, others[0]) for value in _HOSTILE]
+        for other, kept in itertools.product(others, (slice(0, 1), slice(-1, None))):
+            mixed = {name: array.copy() for name, array in other.items()}
+            for name, array in mixed.items():
+                array[kept] = inputs[name][kept]
+            # A merged batch that fails is run again call by call, so a refusal harms no other row.
+            with suppress(CannotRun):
+                got = self._run(mixed)
+                self._require_same(
+                    _rows(got, kept), _rows(right, kept), "the other rows", exactly=True
+                )
+                yield got
+
+    def length(self, length: Length, sizes: list[dict[str, Shape]]) -> Length:
+        """Gives it with the axes of the outputs as well."""
+        padded = sorted({extent(shapes, length)[1] for shapes in sizes})
+        low, longest = self._lowest(length, 1), padded[-1]
+        rows = max(self._lowest(None, 0), min(max(extent(s, length)[0] for s in sizes), 2))
+        tried = {*self._to_try(low, longest), *padded[:-1], *(size - 1 for size in padded)}
+        found = None
+        for tokens in sorted(size for size in tried if size >= low):
+            # A merged call can be padded to any of the sizes; the nearest and the longest are tried.
+            targets = {next(size for size in padded if size > tokens), longest}
+            for inputs in self._masked(resized(sizes[0], length, rows, tokens), length.mask):
+                right = self._run(inputs)
+                for target in sorted(targets):
+                    shapes = resized(sizes[0], length, rows, target)
+                    got = self._run(_padded(inputs, shapes))
+                    found = found or _with_outputs(length, right, got, tokens, target)
+                    when = f'the padding under "{length.mask}", from {tokens} to {target}'
+                    self._require_same(crop(got, found, 0, rows, tokens), right, when)
+        if found is None:
+            raise _Obstacle(f'"{length.mask}" has no length to pad to')
+        return found
+
+    def _masked(self, shapes: dict[str, Shape], mask: str) -> Iterable[Arrays]:
+        """With nothing masked; and with holes and an end, behind a first place that is kept."""
+        inputs = self._sample(shapes)
+        holes = np.random.default_rng(shapes[mask]).random(shapes[mask]) < 0.7
+        holes[:, -1], holes[:, 0] = False, True
+        dtype = inputs[mask].dtype
+        return (inputs | {mask: kept.astype(dtype)} for kept in (np.ones_like(holes), holes))
+
+
+def _filled_with(value: float, inputs: Arrays) -> Arrays:
+    """In place of every float."""
+    return {n: np.full_like(a, value) if a.dtype.kind == "f" else a for n, a in inputs.items()}
+
+
+def _typical_peak(values: np.ndarray) -> float:
+    """The largest value, but for a few huge ones, such as a masked score."""
+    sizes = np.abs(values[np.isfinite(values)])
+    return min(sizes.max(), 100 * float(np.percentile(sizes, 25)) + 1) if sizes.size else 0.0
+
+
+def _rows(arrays: Arrays, rows: slice) -> Arrays:
+    return {name: array[rows] for name, array in arrays.items()}
+
+
+def _padded(inputs: Arrays, shapes: Mapping[str, Shape]) -> Arrays:
+    padded = {name: np.empty(shapes[name], array.dtype) for name, array in inputs.items()}
+    for name, array in inputs.items():
+        fill(padded[name], [array])
+    return padded
+
+
+def _with_outputs(length: Length, short: Arrays, long: Arrays, tokens: int, target: int) -> Length:
+    axes = {
+        name: tuple(
+            axis
+            for axis, sizes in enumerate(zip(array.shape, long[name].shape, strict=False))
+            if sizes == (tokens, target)
+        )
+        for name, array in short.items()
+    }
+    return replace(length, axes=length.axes | {name: each for name, each in axes.items() if each})
