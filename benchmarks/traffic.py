@@ -62,7 +62,8 @@ def build(name, *words):
     if not Path(name).exists():
         common = [f"model={name}.onnx", "precision=fp16", "tracking.enabled=false"]
         command = [*TRTFLOW, *common, "~stages.benchmark", f"output_dir=runs/{name}", *words]
-        subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert not done.returncode, done.stdout + done.stderr
         result = trtflow.Result.read(max(Path("runs", name).glob("2*/*/result.json")).parent)
         Path(name).symlink_to(result.folder)
         stages = ", ".join(f"{each.name} {each.seconds:.1f}" for each in result.stages)

@@ -1,5 +1,7 @@
 """The pool's policy, on slots that only record what is done to them. It needs no GPU."""
 
+import threading
+
 import pytest
 
 from trtflow import TrtflowError
@@ -8,10 +10,14 @@ from trtflow.runtime.pool import Pool
 
 
 class Slot:
-    device_bytes, shapes, binds, closed = 100, None, 0, False
+    device_bytes, shapes, binds, closed, home = 100, None, 0, False, None
 
-    def __init__(self, profile, *, dedicated):
-        self.profile, self.dedicated = profile, dedicated
+    def __init__(self, profile, *, specialize):
+        self.profile, self.is_specialized = profile, specialize
+
+    @property
+    def dedicated(self):
+        return self.home is not None
 
     def bind(self, shapes):
         self.shapes, self.binds = shapes, self.binds + 1
@@ -19,44 +25,63 @@ class Slot:
     def read_from(self, addresses):
         self.addresses = addresses
 
-    def rehearse(self, capture=True):
-        self.graph = capture
+    def rehearse(self): ...
 
     def close(self):
         self.closed = True
 
 
-def pool_of(max_graphs=4, max_memory=10**6, one_shape=False, make=Slot, later=lambda job: job()):
-    return Pool(make, [one_shape], lambda shapes, profile: 0, later, max_graphs, max_memory)
+JOBS, COMPILING = [], threading.Event()
 
 
-def call(pool, size, times=1, addresses=None):
+@pytest.fixture(autouse=True)
+def _fresh():
+    JOBS.clear()
+    COMPILING.clear()
+
+
+def pool_of(max_graphs=4, max_memory=10**6, one_shape=False, make=Slot):
+    return Pool(make, [one_shape], lambda *_: 0, JOBS.append, COMPILING, max_graphs, max_memory)
+
+
+def call(pool, size, times=1, addresses=None, background=True):
     for _ in range(times):
         pool.give(slot := pool.take(((size,),), None, addresses))
+        while background and JOBS:
+            JOBS.pop()()
     return slot
 
 
-def test_a_shape_earns_a_slot_on_its_eighth_call_and_no_call_waits_for_it():
-    jobs = []
-    pool = pool_of(later=jobs.append)
-    assert not call(pool, 1, 7).dedicated and not jobs
-    assert not call(pool, 1, 50).dedicated and len(jobs) == 1
-    jobs.pop()()
-    slots = {call(pool, 1) for _ in range(5)}
-    assert [(slot.dedicated, slot.graph) for slot in slots] == [(True, False)]
-    assert call(pool_of(one_shape=True, later=jobs.append), 1).dedicated and not jobs
+def test_a_shape_earns_a_slot_by_recurring_and_no_call_waits_for_its_context():
+    pool = pool_of()
+    assert not call(pool, 1, 7, background=False).dedicated and not JOBS
+    assert not call(pool, 1, 50, background=False).dedicated and len(JOBS) == 1
+    JOBS.pop()()
+    (slot,) = {call(pool, 1) for _ in range(5)}
+    assert slot.dedicated and not slot.is_specialized
+    assert call(pool_of(one_shape=True), 1, background=False).dedicated and not JOBS
 
 
-def test_warming_does_not_wait_for_the_background():
-    pool = pool_of(later=lambda job: None)
-    call(pool, 1, 8)
+def test_a_shape_that_compiled_gets_its_slot_at_once_and_warming_specializes_it():
+    pool = pool_of()
+    call(pool, 1).on_compiled()
+    assert (general_kernels := call(pool, 1)).dedicated
     pool.dedicate(((1,),), None)
-    assert call(pool, 1).dedicated
+    assert call(pool, 1).is_specialized and general_kernels.closed and pool.graphs == 1
+
+
+def test_during_a_compilation_a_call_waits_for_its_own_slot():
+    pool = pool_of()
+    call(pool, 1, 9)
+    own = pool.take(((1,),), None)
+    COMPILING.set()
+    threading.Timer(0.05, pool.give, [own]).start()
+    assert pool.take(((1,),), None) is own
 
 
 def test_callers_at_the_same_time_never_share_a_slot():
     pool = pool_of()
-    call(pool, 1, 8)
+    call(pool, 1, 9)
     held = [pool.take(((1,),), None) for _ in range(20)]
     assert len(set(held)) == 20 and {slot.shapes for slot in held} == {((1,),)}
 
@@ -90,21 +115,20 @@ def test_only_a_few_addresses_of_a_shape_get_their_own_slot():
 def test_a_general_slot_is_replaced_before_its_context_grows_large():
     pool = pool_of(max_graphs=0)
     slots = [call(pool, size) for size in range(1000)]
-    assert max(slot.binds for slot in slots) == 400 and slots[0].closed
+    assert max(slot.binds for slot in slots) == 401 and slots[0].closed
 
 
 def test_short_of_memory_a_general_slot_serves_and_the_shape_does_not_ask_again():
-    asked = []
+    class TooLarge(Slot):
+        def bind(self, shapes):
+            if made.index(self):
+                raise CudaError("out of memory")
+            super().bind(shapes)
 
-    def make(profile, *, dedicated):
-        if dedicated:
-            asked.append(profile)
-            raise CudaError("out of memory")
-        return Slot(profile, dedicated=False)
-
-    pool = pool_of(make=make)
+    made = []
+    pool = pool_of(make=lambda *a, **k: made.append(TooLarge(*a, **k)) or made[-1])
     assert not call(pool, 1, 100).dedicated
-    assert (len(asked), pool.graphs) == (1, 0)
+    assert (len(made), made[1].closed, pool.graphs) == (2, True, 0)
 
 
 def test_closing_closes_idle_slots_now_and_busy_ones_as_they_return():

@@ -41,7 +41,8 @@ class Gate:
     def fill(self, engine, inputs):
         """Keep every lane busy."""
         futures = []
-        while engine._lanes._free:
+        self.lanes = engine._lanes_for(engine._call(inputs, None, None))
+        while self.lanes._free:
             futures.append(engine.submit(inputs))
             assert soon(lambda: len(self.batches) == len(futures))
         self.batches.clear()
@@ -84,7 +85,7 @@ def test_calls_that_wait_together_run_as_one_batch_and_see_only_their_own_rows(b
     assert counts == [5, 1]
     for index in (0, 1, 3, 4, 5):
         assert is_right(futures[index].result(), requests[index])
-        assert futures[index].result()["y"].base is None or index == 4
+    assert futures[1].result()["y"].base is None  # or the others' rows would be within reach
 
 
 def test_large_rows_are_merged_too(build):
@@ -147,7 +148,7 @@ def test_the_queue_is_bounded_and_closing_ends_every_waiting_call(build):
         gate = Gate(engine)
         gate.fill(engine, x)
         waiting = [engine.submit(x), engine.submit(x), pool.submit(engine, x)]
-        assert soon(lambda: len(engine._lanes._queue) == 3) and waiting[0].cancel()
+        assert soon(lambda: len(gate.lanes._queue) == 3) and waiting[0].cancel()
         blocked = pool.submit(engine.submit, x)
         time.sleep(0.1)
         assert not blocked.done()
@@ -243,6 +244,7 @@ def test_kernels_travel_with_the_engine(is_sealed, monkeypatch):
     run("pipeline=export", f"engine={result.folder}", "export.dir=repo")
     (shipped,) = Path("repo/model/1").glob("*.kernels")
     assert shipped.read_bytes().startswith(b"trtflow-aes") == is_sealed
+    assert shipped.stat().st_size > 1000
     with trtflow.load("repo/model/1", kernel_cache="k") as engine:
         assert all(is_right(engine(noise(rows, 32)), noise(rows, 32)) for rows in (1, 2, 3, 4))
     assert not list(Path("k").glob("*"))  # nothing was compiled
@@ -265,11 +267,11 @@ def test_another_tools_plan_is_never_padded():
 @pytest.mark.gpu
 def test_a_call_that_compiles_holds_up_no_other():
     path = run("pipeline=build", graphs.dense(), RANGE, "~stages.batching").engine.path
-    with trtflow.load(path) as engine, ThreadPoolExecutor(6) as pool:
-        engine(noise(2, 32))
+    x = noise(4, 32)
+    with trtflow.load(path) as engine, ThreadPoolExecutor(12) as pool:
         with engine.native.lock:  # as a compilation does
+            engine.native.compiling.set()
             new = [pool.submit(engine, noise(rows, 32)) for rows in (3, 5, 6, 7)]
-            for rows in (4, 2) * 10:
-                assert is_right(pool.submit(engine, noise(rows, 32)).result(10), noise(rows, 32))
+            assert all(is_right(got, x) for got in pool.map(engine, [x] * 200, timeout=20))
             assert not any(future.done() for future in new)
         assert is_right(new[0].result(30), noise(3, 32))

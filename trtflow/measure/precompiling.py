@@ -32,17 +32,19 @@ def compile_kernels(engine: Engine, machine: Machine, device: Gpu, context: Cont
         if saved > _SECONDS_TO_START and not context.timing_lock:
             shares = min(count, _most_workers(engine, device))
             workers = [stack.enter_context(Worker()) for _ in range(shares if shares > 1 else 0)]
-            arguments = (f"{__name__}.compile_share", engine, machine, loaded.native.kernels())
+            arguments = (f"{__name__}.compile_share", engine, machine, loaded.kernels())
 
             def share(index: int) -> bytes:
                 return cast(bytes, workers[index].call(*arguments, slice(index, None, shares)))
 
             pool = ThreadPoolExecutor(shares)
             stack.callback(pool.shutdown, wait=False)  # the workers end next, and so its threads
-            for kernels in pool.map(share, range(len(workers))):
-                loaded.native.load_kernels(kernels)
+            for compiled in pool.map(share, range(len(workers))):
+                loaded.add_kernels(compiled)
         loaded.prepare(callers=1)
-        return loaded.native.kernels() or b""
+        if (kernels := loaded.kernels()) is None:
+            raise loaded.native.api.failure("TensorRT does not give out the compiled kernels")
+        return kernels
 
 
 def _most_workers(engine: Engine, device: Gpu) -> int:
@@ -50,10 +52,12 @@ def _most_workers(engine: Engine, device: Gpu) -> int:
     return max(min(cores() - 1, memory // (_BYTES_A_WORKER + 2 * engine.bytes)), 1)
 
 
-def compile_share(engine: Engine, machine: Machine, known: bytes, share: slice) -> bytes | None:
+def compile_share(
+    engine: Engine, machine: Machine, known: bytes | None, share: slice
+) -> bytes | None:
     """In a worker, which is then killed: only the parent writes the machine's kernel cache."""
     loaded = cast(TensorRTEngine, open_engine(engine, replace(machine, kernel_cache=False)))
-    loaded.native.load_kernels(known)
+    loaded.add_kernels(known)
     for shapes in loaded.usual_shapes[share]:
         loaded.compile(shapes)
-    return loaded.native.kernels()
+    return loaded.kernels()

@@ -103,7 +103,7 @@ class LoadedEngine(ABC):
         call = self._call(inputs, profile, stream)
         if call.on_gpu:  # it only enqueues work, so it needs no lane
             return self._start([call]).finish()[0]
-        return self._lanes_for(call).run(self._start, call)
+        return self._lanes_for(call).run(self._start, self._keep, call)
 
     def submit(self, inputs: Any, *, profile: int | None = None) -> "Future[Outputs]":
         """A future of the outputs, or of the error. The inputs may be reused at once.
@@ -143,8 +143,10 @@ class LoadedEngine(ABC):
     def _lanes_for(self, call: Call) -> Lanes:
         return self._lanes
 
-    def _keep(self, call: Call) -> None:
-        call.arrays = [array.copy() for array in call.arrays]
+    def _keep(self, call: Call, needs_copy: bool = True) -> None:
+        """For a call that waits. Without `needs_copy`, its caller leaves its arrays alone."""
+        if needs_copy:
+            call.arrays = [array.copy() for array in call.arrays]
 
     def _call(self, inputs: Any, profile: int | None, stream: Any) -> Call:
         """A call that names its profile runs exactly as it is given."""

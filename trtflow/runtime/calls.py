@@ -49,7 +49,8 @@ class Ended(NamedTuple):
         pass
 
 
-Start = Callable[[Sequence[Call]], Started]
+Start = Callable[[Sequence[Call], bool], Started]
+"""Begins a batch. The flag lets it read the calls' arrays until it has finished."""
 
 
 def company(first: Call, others: Iterable[Call]) -> list[Call]:
@@ -113,7 +114,7 @@ def outcomes(
 ) -> Sequence[Outputs | Exception]:
     """If a merged batch fails, each call runs alone, so that only the one at fault fails."""
     try:
-        return (started or start(calls)).finish()
+        return (started or start(calls, True)).finish()
     except Exception as error:
         if len(calls) == 1:
             return [error]

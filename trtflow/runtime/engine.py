@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from trtflow.artifacts import Layer, Length, Manifest
+from trtflow.artifacts import Layer, Length, Manifest, Profile
 from trtflow.backends.tensorrt.engine import NativeEngine, Strategy
 from trtflow.runtime import cuda, transfer
 from trtflow.runtime.background import Background
@@ -17,12 +17,14 @@ from trtflow.runtime.expert import ExpertContext, stream_handle
 from trtflow.runtime.gpu_arrays import GpuArray
 from trtflow.runtime.kernels import KernelFile
 from trtflow.runtime.lanes import Lanes
-from trtflow.runtime.padding import Outputs, Shapes
+from trtflow.runtime.padding import Outputs, Shapes, copied
 from trtflow.runtime.pool import Pool
 from trtflow.runtime.slot import ALIGNMENT, Slot
 from trtflow.system.errors import InputError, TrtflowError
 
-IN_FLIGHT = 3  # one batch copying in, one computing, one copying out
+# Batches under way at once. Merged ones fill the GPU, so one is copied while the other computes.
+_MERGING_LANES, _LANES, _GENERAL_LANES = 2, 3, 2
+_IN_FLIGHT = 3  # in `map`: one batch copying in, one computing, one copying out
 
 
 @dataclass(slots=True)
@@ -68,19 +70,21 @@ class TensorRTEngine(LoadedEngine):
         named = {t.name: t.dims for t in (*manifest.inputs, *manifest.outputs)} if manifest else {}
         tensors = [replace(each, dims=named.get(each.name, each.dims)) for each in native.bindings]
         profiles = manifest.profiles if manifest else native.profiles
+        merges = options.merge and manifest and manifest.batching and manifest.batching.rows
+        self._lane_count = lanes = _MERGING_LANES if merges else _LANES
         super().__init__(
-            native.name, native.api.library, tensors, profiles, manifest, options, IN_FLIGHT
+            native.name, native.api.library, tensors, profiles, manifest, options, lanes
         )
-        self.device, self._in_flight = device.index, IN_FLIGHT
+        self.device, self._in_flight = device.index, min(_IN_FLIGHT, lanes)
         self._native, self._device, self._kernels = native, device, kernels
         self._stream = _borrowed(options.stream)
         # The plan's profiles go on past the user's, with one for each padded size.
         self._size_profiles = {
-            tuple(profile[each.name].opt for each in self.inputs): index
+            self._opt(profile): index
             for index, profile in enumerate(native.profiles)
             if index >= len(profiles)
         }
-        self._new_shapes = Lanes(1, options.max_queue)
+        self._general_lanes = Lanes(_GENERAL_LANES, options.max_queue)
         # The pool must not keep this object alive, or an engine that is dropped would never close.
         choose, background = weakref.WeakMethod(self._plan_profile), Background(device)
         self._pool = Pool(
@@ -88,13 +92,17 @@ class TensorRTEngine(LoadedEngine):
             [profile.is_one_shape for profile in native.profiles],
             lambda *call: choose()(*call),  # type: ignore[misc]
             background.add,
+            native.compiling,
             options.max_graphs,
             options.max_memory or 0,
         )
         self._closers += [
-            weakref.finalize(self, self._new_shapes.close),
+            weakref.finalize(self, self._general_lanes.close),
             weakref.finalize(self, _release, device, self._pool, background, kernels),
         ]
+
+    def _opt(self, profile: Profile) -> Shapes:
+        return tuple(profile[each.name].opt for each in self.inputs)
 
     def _plan_profile(self, shapes: Shapes, asked: int | None) -> int:
         if asked is None and shapes in self._size_profiles:
@@ -102,17 +110,17 @@ class TensorRTEngine(LoadedEngine):
         return self.profile_for(shapes, asked)
 
     def _lanes_for(self, call: Call) -> Lanes:
-        """A shape's first call may compile for a second, so it keeps out of the others' way."""
-        if call.fit or self.native.has_compiled(call.shapes):
+        """A call without a graph may wait for the compiler, so it keeps out of the others' way."""
+        if call.fit or self._pool.serves(call.shapes, call.profile):
             return self._lanes
-        return self._new_shapes
+        return self._general_lanes
 
-    def _keep(self, call: Call) -> None:
-        if any(array.nbytes >= transfer.ALONE_FROM for array in call.arrays):
-            with self._device:
-                call.arrays = [transfer.pinned_copy(array) for array in call.arrays]
-        else:
-            super()._keep(call)
+    def _keep(self, call: Call, needs_copy: bool = True) -> None:
+        for index, array in enumerate(call.arrays):
+            if (pinned := transfer.pinned_copy(self._device, array)) is not None:
+                call.arrays[index] = pinned
+            elif needs_copy:
+                call.arrays[index] = copied(array)
 
     def _start(self, calls: Sequence[Call], borrow: bool = True) -> Started:
         first = calls[0]
@@ -170,29 +178,40 @@ class TensorRTEngine(LoadedEngine):
     def warm(self, inputs: Any, *, profile: int | None = None, callers: int = 1) -> None:
         shapes = self._call(inputs, profile, None).padded_shapes
         with self._device:
-            self._pool.dedicate(shapes, profile, min(callers, IN_FLIGHT))
+            self._pool.dedicate(shapes, profile, min(callers, self._lane_count))
         self(inputs, profile=profile)
 
     @property
     def usual_shapes(self) -> list[Shapes]:
         """The padded sizes, and each profile's opt shapes that those don't cover."""
-        usual = (tuple(profile[each.name].opt for each in self.inputs) for profile in self.profiles)
+        usual = map(self._opt, self.profiles)
         return [*self._sizes.shapes, *(each for each in usual if not self._sizes.fit(each))]
 
     def compile(self, shapes: Shapes) -> None:
         with self._device:
             self._pool.dedicate(shapes, None, insist=False)
 
-    def prepare(self, callers: int = IN_FLIGHT) -> None:
+    def kernels(self) -> bytes | None:
+        """Those that it has compiled or been given."""
+        with self._device:
+            return self.native.kernels()
+
+    def add_kernels(self, kernels: bytes | None) -> None:
+        if kernels:
+            with self._device:
+                self.native.load_kernels(kernels)
+
+    def prepare(self, callers: int | None = None) -> None:
         """Make slots for the usual shapes, and save any kernels that this compiled."""
         for shapes in self.usual_shapes:
             self.compile(shapes)
         with self._device:
             for shapes in self._sizes.shapes:
-                self._pool.dedicate(shapes, None, callers, insist=False)
+                self._pool.dedicate(shapes, None, callers or self._lane_count, insist=False)
             for index, profile in enumerate(self.profiles):
                 if not profile.is_one_shape:
-                    self._pool.add_general(index)
+                    opt = self._opt(profile)
+                    self._pool.add_general(index, None if self._sizes.fit(opt) else opt)
             if self._kernels:
                 self._kernels.save()
 
@@ -214,7 +233,7 @@ class TensorRTEngine(LoadedEngine):
         """Each layer's median time on host arrays, measured outside a CUDA graph."""
         call = self._call(inputs, profile, None)
         index = self._plan_profile(call.padded_shapes, profile)
-        with self._device, closing(Slot(self.native, self._device, index, dedicated=True)) as slot:
+        with self._device, closing(Slot(self.native, self._device, index, specialize=True)) as slot:
             slot.bind(call.padded_shapes)
             if call.fit:
                 slot.gather([call], slot.stream, borrow=False)

@@ -16,7 +16,7 @@ class Graph:
         self._handle = check(cu.cuGraphInstantiate(template, 0))
 
     def launch(self, stream: Stream) -> None:
-        check(cu.cuGraphLaunch(self._handle, stream.native))
+        stream.launch(self._handle)
 
     def close(self) -> None:
         cu.cuGraphExecDestroy(self._handle)

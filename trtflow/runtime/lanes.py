@@ -6,8 +6,9 @@ is whatever has gathered by the time that a lane comes free.
 
 import itertools
 import threading
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from trtflow.runtime.calls import Call, Start, company, outcomes
 from trtflow.runtime.padding import Outputs
@@ -16,31 +17,42 @@ from trtflow.system.errors import TrtflowError
 _MOST_QUEUED_BYTES = 2**29
 _MOST_THREADS = 16  # more than the lanes, since a thread also runs its futures' callbacks
 _LOOK_AHEAD = 512
+_CHAINS = 1
 
 
 class _Reply:
-    """What a blocked caller waits on. It takes a fifth of a Future's time."""
+    """What a blocked caller waits on.
 
-    __slots__ = ("_done", "_outcome")
+    A batch's callers wake one another in turn. Woken all at once, they would only fall asleep again
+    on Python's lock, and waking from that costs each of them as much once more.
+    """
+
+    __slots__ = ("_done", "_has_left", "others", "outcome")
 
     def __init__(self) -> None:
-        self._done = threading.Lock()
+        self._done, self._has_left = threading.Lock(), False
         self._done.acquire()
+        self.outcome: Outputs | Exception = {}
+        self.others: list[_Reply] = []
 
     def set_running_or_notify_cancel(self) -> bool:
         return True
 
-    def set_result(self, outcome: Any) -> None:
-        self._outcome = outcome
-        self._done.release()
-
-    set_exception = set_result
+    def wake_next(self) -> None:
+        while self.others:
+            (other := self.others.pop())._done.release()
+            if not other._has_left:  # as after Ctrl-C
+                return
 
     def result(self) -> Outputs:
-        self._done.acquire()
-        if isinstance(self._outcome, Exception):
-            raise self._outcome
-        return self._outcome
+        try:
+            self._done.acquire()
+        finally:
+            self._has_left = True
+            self.wake_next()
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
+        return self.outcome
 
 
 class _Waiting(NamedTuple):
@@ -52,7 +64,7 @@ class _Waiting(NamedTuple):
 
 class Lanes:
     def __init__(self, count: int, max_queue: int) -> None:
-        self._free, self._max_queue = count, max_queue
+        self._count, self._free, self._max_queue = count, count, max_queue
         self._lock = threading.Lock()
         self._work, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
         self._queue: dict[Call, _Waiting] = {}
@@ -60,19 +72,21 @@ class Lanes:
         self._bytes = self._idle = 0
         self._closed = False
 
-    def run(self, start: Start, call: Call) -> Outputs:
+    def run(self, start: Start, keep: Callable[[Call, bool], None], call: Call) -> Outputs:
         with self._lock:
+            is_alone = self._free == self._count
             if is_first := self._free > 0 and not self._queue:
                 self._free -= 1
         if is_first:
             try:
-                return start([call]).finish()[0]
+                return start([call], is_alone).finish()[0]
             finally:
                 self._leave()
         if (
             threading.current_thread() in self._threads
         ):  # a callback must not wait for its own thread
-            return start([call]).finish()[0]
+            return start([call], False).finish()[0]
+        keep(call, False)
         self.put(start, call, reply := _Reply())
         return reply.result()
 
@@ -107,31 +121,37 @@ class Lanes:
             self._threads[-1].start()
 
     def _serve(self) -> None:
-        while self._serve_one():
+        while True:
+            with self._lock:
+                while not (self._closed or (self._queue and self._free)):
+                    self._work.wait()
+                if self._closed:
+                    return
+                self._idle -= 1
+                self._free -= 1
+            try:
+                futures = self._run_batches()
+            finally:
+                self._leave()
+            _deliver(futures)  # outside the lane, since callbacks may take long
+            del futures
             with self._lock:
                 self._idle += 1
 
-    def _serve_one(self) -> bool:
-        with self._lock:
-            while not (self._closed or (self._queue and self._free)):
-                self._work.wait()
-            if self._closed:
-                return False
-            self._idle -= 1
-            self._free -= 1
-            batch = self._take()
-            self._wake()
-        try:
+    def _run_batches(self) -> "list[tuple[_Waiting, Outputs | Exception]]":
+        """Until the queue is empty, or a batch has futures. Gives those, with their outcomes."""
+        while True:
+            with self._lock:
+                if not self._queue:
+                    return []
+                batch = self._take()
+                self._wake()
             batch = {c: w for c, w in batch.items() if w.reply.set_running_or_notify_cancel()}
             ended = outcomes(next(iter(batch.values())).start, list(batch)) if batch else ()
-        finally:
-            self._leave()
-        for waiting, outcome in zip(batch.values(), ended, strict=True):
-            if isinstance(outcome, Exception):
-                waiting.reply.set_exception(outcome)
-            else:
-                waiting.reply.set_result(outcome)
-        return True
+            replies = list(zip(batch.values(), ended, strict=True))
+            if any(type(waiting.reply) is not _Reply for waiting in batch.values()):
+                return replies
+            _deliver(replies)
 
     def _take(self) -> dict[Call, _Waiting]:
         """The oldest call always goes. If not all can join it, those of like length do."""
@@ -153,9 +173,27 @@ class Lanes:
             self._bytes = 0
             self._work.notify_all()
             self._room.notify_all()
-        for waiting in ended:
-            if waiting.reply.set_running_or_notify_cancel():
-                waiting.reply.set_exception(_closed())
+        _deliver((each, _closed()) for each in ended if each.reply.set_running_or_notify_cancel())
+
+
+def _deliver(replies: Iterable[tuple[_Waiting, Outputs | Exception]]) -> None:
+    blocked: list[_Reply] = []
+    futures = []
+    for (_, reply, _), outcome in replies:
+        if isinstance(reply, _Reply):
+            reply.outcome = outcome
+            blocked.insert(0, reply)
+        else:
+            futures.append((reply, outcome))
+    for reply in blocked:
+        reply.others = blocked
+    for reply in blocked[:_CHAINS]:
+        reply.wake_next()
+    for future, outcome in futures:
+        if isinstance(outcome, Exception):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
 
 
 def _closed() -> TrtflowError:

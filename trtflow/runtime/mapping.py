@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from trtflow.runtime.calls import Call, Started, fits_of, in_batches, outcomes
+from trtflow.runtime.calls import Call, Start, Started, fits_of, in_batches, outcomes
 from trtflow.runtime.padding import Outputs
 
 # Reading ahead ends at whichever of these comes first, so that a slow source is not held back.
@@ -14,7 +14,7 @@ _MOST_SECONDS, _MOST_ROWS, _MOST_BYTES = 0.02, 1024, 2**27
 class Mapper:
     def __init__(
         self,
-        start: Callable[..., Started],
+        start: Start,
         keep: Callable[[Call], None],
         in_flight: int,
         sorts: bool,

@@ -39,6 +39,13 @@ def fill(target: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
         start += len(array)
 
 
+def copied(array: np.ndarray) -> np.ndarray:
+    """NumPy lets go of Python's lock for even a small copy, and other threads then take a turn."""
+    if array.size > 500 and array.nbytes <= 2**16:
+        return np.ndarray(array.shape, array.dtype, bytearray(array.tobytes()))
+    return array.copy()
+
+
 def crop(outputs: Outputs, length: Length | None, start: int, rows: int, tokens: int) -> Outputs:
     """One call's part, as copies: a view would keep the other calls' rows within reach."""
     own = {}
@@ -46,7 +53,7 @@ def crop(outputs: Outputs, length: Length | None, start: int, rows: int, tokens:
         part = array[start : start + rows]
         for axis in length.axes.get(name, ()) if length else ():
             part = part[(slice(None),) * axis + (slice(tokens),)]
-        own[name] = part.copy()
+        own[name] = copied(part)
     return own
 
 

@@ -1,13 +1,15 @@
 """Which shapes get a slot of their own, within a bound.
 
-A dedicated slot takes tens of milliseconds to make, and some hundreds if its kernels are new, so a
-shape earns one by recurring. It is made in the background, and until it is there the shape goes to a
-general slot. When the pool is full, a shape displaces only one that is far less used.
+A context takes tens of milliseconds to make, so a shape earns one by recurring, and it is made in
+the background. Until then the shape goes to a general slot. A shape that had to be compiled gets
+its slot at once, since only a call with a graph never waits for another's compilation. When the
+pool is full, a shape displaces only one that is far less used.
 """
 
 import ctypes
 import platform
 import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -35,12 +37,10 @@ class _Demand:
     slots: int = 0
     uses: int = 0
     misses: int = 0
-    pending: int = 0
-    """How many of its slots are still being made."""
 
 
 class Pool:
-    """Use it with the CUDA context current. `take` never waits for another caller's slot."""
+    """Use it with the CUDA context current."""
 
     def __init__(
         self,
@@ -48,26 +48,38 @@ class Pool:
         one_shape: Sequence[bool],
         choose_profile: Callable[[Shapes, int | None], int],
         later: Callable[[Callable[[], None]], None],
+        compiling: threading.Event,
         max_graphs: int,
         max_memory: int,
     ) -> None:
-        """`make_slot(profile, dedicated=...)`; `one_shape` tells which profiles hold just one.
+        """`make_slot(profile, specialize=...)`; `one_shape` tells which profiles hold just one.
 
-        `later` does a job in the background.
+        `later` does a job in the background. `compiling` is set during a run that may compile.
         """
         self._make_slot: Callable[..., Slot] | None = make_slot  # None once closed
-        self._one_shape, self._choose_profile, self._later = one_shape, choose_profile, later
+        self._one_shape, self._choose_profile = one_shape, choose_profile
+        self._later, self._compiling = later, compiling
         self._max_graphs, self._max_memory = max_graphs, max_memory
         self._lock = threading.Lock()
         self._demands: dict[Key, _Demand] = {}
         self._served: dict[Key, _Demand] = {}  # those that have dedicated slots
         self._general: defaultdict[int, list[Slot]] = defaultdict(list)
+        self._spares: dict[int, list[Slot]] = {}  # by profile; empty while one is being made
         self._address_sets: Counter[Shapes] = Counter()
         self._evicted: list[Slot] = []
         self._calls = self.graphs = self.memory = 0
 
+    def serves(self, shapes: Shapes, profile: int | None) -> bool:
+        """Whether these shapes have a dedicated slot."""
+        return (shapes, profile, None) in self._served
+
     def take(self, shapes: Shapes, profile: int | None, addresses: Addresses | None = None) -> Slot:
-        idle, earned = None, []
+        # Any slot but its own would wait for the compiler, and its own come back sooner.
+        while self._compiling.is_set() and (own := self._served.get((shapes, profile, None))):
+            with suppress(IndexError), self._lock:
+                own.uses += 1
+                return own.idle.pop()
+            time.sleep(2e-4)
         with self._lock:
             self._calls += 1
             if self._calls > _HALF_LIFE or len(self._demands) > _MOST_REMEMBERED:
@@ -76,42 +88,56 @@ class Pool:
                 demand = self._demand((shapes, profile, where))
                 demand.uses += 1
                 if demand.idle:
-                    idle = demand.idle.pop()
-                    break
+                    return demand.idle.pop()
                 demand.misses += 1
-                if self._has_earned(demand) and self._admit(demand):
-                    earned.append(demand)
-        for each in earned:
-            if self._is_made_at_once(each):
-                with suppress(cuda.CudaError):  # short of memory, a general slot may still serve
-                    return self._make(each)
-            else:
-                self._later(partial(self._make_quietly, each))
-        return idle or self._take_general(shapes, demand.profile, addresses)
-
-    def _is_made_at_once(self, demand: _Demand) -> bool:
-        """Where a general slot would cost as much to make."""
-        return self._one_shape[demand.profile] and not demand.key[2]
-
-    def _make_quietly(self, demand: _Demand) -> None:
-        """The graph is left to a caller: a capture here would break their device-wide waits."""
-        with suppress(TrtflowError):  # its calls go on running on general slots
-            self.give(self._make(demand, lambda slot: slot.rehearse(capture=False)))
+                if admitted := self._has_earned(demand) and self._admit(demand):
+                    break
+            spare = self._take_spare(demand.profile) if admitted else None
+        if admitted:
+            with suppress(cuda.CudaError):  # short of memory, a general slot may still serve
+                return self._make(demand, spare, specialize=True)
+        return self._take_general(demand, addresses)
 
     def _has_earned(self, demand: _Demand) -> bool:
-        if self._is_made_at_once(demand):
-            return demand.misses > 0
-        if demand.pending:
-            return False
+        if self._one_shape[demand.profile] and not demand.key[2]:
+            return demand.misses > 0  # a general slot would cost as much to make
         # A second slot for a shape only lets callers overlap, so it must be missed often.
-        return demand.misses >= max(_MISSES_TO_EARN, demand.uses // 4 if demand.slots else 0)
+        recurs = demand.misses >= max(_MISSES_TO_EARN, demand.uses // 4 if demand.slots else 0)
+        return recurs and self._has_spare(demand.profile)
 
-    def _take_general(self, shapes: Shapes, profile: int, addresses: Addresses | None) -> Slot:
+    def _has_spare(self, profile: int) -> bool:
+        """If there is none, one is ordered."""
+        if profile not in self._spares:
+            self._spares[profile] = []
+            self._later(partial(self._make_spare, profile))
+        return bool(self._spares[profile])
+
+    def _take_spare(self, profile: int) -> Slot | None:
+        return self._spares.pop(profile)[0] if self._spares.get(profile) else None
+
+    def _make_spare(self, profile: int) -> None:
+        """Its graph is left to a caller: a capture here would break their device-wide waits."""
+        try:
+            slot = self._new_slot(profile, specialize=False)
+        except TrtflowError:  # short of memory: the general slots go on serving
+            return
+        with self._lock:
+            if self._make_slot:
+                self._spares[profile].append(slot)
+                return
+        slot.close()
+
+    def _take_general(self, demand: _Demand, addresses: Addresses | None) -> Slot:
+        shapes, profile = demand.key[0], demand.profile
         with self._lock:
             idle = self._general[profile]
             matching = (index for index, slot in enumerate(idle) if slot.shapes == shapes)
             slot = idle.pop(next(matching, -1)) if idle else None
-        slot = slot or self._new_slot(profile, dedicated=False)
+            if slot and slot.binds >= _MOST_BINDS and self._has_spare(profile):
+                self._later(partial(_retire, slot))
+                slot = self._take_spare(profile)
+        slot = slot or self._new_slot(profile, specialize=False)
+        slot.on_compiled = partial(self._after_compiling, demand.key)
         try:
             if slot.shapes != shapes:
                 slot.bind(shapes)
@@ -121,33 +147,57 @@ class Pool:
             raise
         return slot
 
+    def _after_compiling(self, key: Key) -> None:
+        with suppress(TrtflowError):
+            self.dedicate(key[0], key[1], insist=False, specialize=False)
+
     def give(self, slot: Slot) -> None:
         with self._lock:
-            idle = slot.home.idle if slot.dedicated else self._general[slot.profile]
-            if self._make_slot and len(idle) < _MOST_OF_A_KIND and slot.binds < _MOST_BINDS:
+            idle = slot.home.idle if slot.home else self._general[slot.profile]
+            if self._make_slot and len(idle) < _MOST_OF_A_KIND:
                 idle.append(slot)
                 return
-            is_open = self._make_slot is not None
-        # Closing waits for any compilation that is under way.
-        self._later(partial(_retire, slot)) if is_open else slot.close()
+        slot.close()
 
     def dedicate(
-        self, shapes: Shapes, profile: int | None, count: int = 1, *, insist: bool = True
+        self,
+        shapes: Shapes,
+        profile: int | None,
+        count: int = 1,
+        *,
+        insist: bool = True,
+        specialize: bool = True,
     ) -> None:
         """Give these shapes `count` dedicated slots now, as far as the bounds allow.
 
-        With `insist`, they displace other shapes' slots if need be.
+        With `insist`, they displace other shapes' slots. With `specialize`, kernels are compiled for
+        just these shapes, and displace the general ones.
         """
+        with self._lock:
+            demand = self._demand((shapes, profile, None))
+            for slot in [each for each in demand.idle if specialize and not each.is_specialized]:
+                self._evict(demand, slot)
         while True:
             with self._lock:
                 demand = self._demand((shapes, profile, None))
-                if demand.slots - demand.pending >= count or not self._admit(demand, insist):
+                if demand.slots >= count or not self._admit(demand, insist):
                     return
-            self.give(self._make(demand, lambda slot: slot.rehearse()))
+            slot = self._make(demand, None, specialize=specialize)
+            try:
+                slot.rehearse()
+            finally:
+                self.give(slot)
 
-    def add_general(self, profile: int) -> None:
+    def add_general(self, profile: int, shapes: Shapes | None) -> None:
+        """Have one ready, which has run at `shapes`."""
         if not self._general[profile]:
-            self.give(self._new_slot(profile, dedicated=False))
+            slot = self._new_slot(profile, specialize=False)
+            try:
+                if shapes is not None:
+                    slot.bind(shapes)
+                    slot.rehearse()
+            finally:
+                self.give(slot)
 
     def _demand(self, key: Key) -> _Demand:
         demand = self._demands.get(key)
@@ -177,13 +227,16 @@ class Pool:
             share = demand.uses / (demand.slots + 1)
             if not coldest or not (insist or share > 2 * coldest.uses / coldest.slots + 16):
                 return False
-            self._evicted.append(coldest.idle.pop())
-            self.memory -= self._evicted[-1].device_bytes
-            self._count(coldest, -1)
+            self._evict(coldest, coldest.idle[-1])
         demand.misses = 0
-        demand.pending += 1
         self._count(demand, +1)
         return True
+
+    def _evict(self, demand: _Demand, slot: Slot) -> None:
+        demand.idle.remove(slot)
+        self._evicted.append(slot)
+        self.memory -= slot.device_bytes
+        self._count(demand, -1)
 
     def _count(self, demand: _Demand, change: int) -> None:
         demand.slots += change
@@ -194,31 +247,27 @@ class Pool:
         if demand.key[2]:
             self._address_sets += Counter({demand.key[0]: change})
 
-    def _new_slot(self, profile: int, *, dedicated: bool) -> Slot:
+    def _new_slot(self, profile: int, *, specialize: bool) -> Slot:
         if (make_slot := self._make_slot) is None:
             raise TrtflowError("this engine is closed.")
-        return make_slot(profile, dedicated=dedicated)
+        return make_slot(profile, specialize=specialize)
 
-    def _make(self, demand: _Demand, ready: Callable[[Slot], None] = lambda slot: None) -> Slot:
+    def _make(self, demand: _Demand, slot: Slot | None, *, specialize: bool) -> Slot:
+        """Out of `slot`, a spare one, or else a new one."""
         self._close(self._evicted)
-        slot = None
         try:
-            slot = self._new_slot(demand.profile, dedicated=True)
+            slot = slot or self._new_slot(demand.profile, specialize=specialize)
             slot.bind(demand.key[0])
-            ready(slot)  # on its own buffers: the caller's may be gone by now
             slot.read_from(demand.key[2])
         except BaseException:
             if slot:
                 slot.close()
             with self._lock:
                 self._count(demand, -1)
-                demand.pending -= 1
                 demand.misses = -_HALF_LIFE  # not again soon
             raise
         slot.home = demand
         with self._lock:
-            demand.misses = 0
-            demand.pending -= 1
             self.memory += slot.device_bytes
         return slot
 
@@ -233,12 +282,13 @@ class Pool:
         """Slots in use are closed as they come back, and the engine's weights with the last."""
         with self._lock:
             self._make_slot = None
-            lists = [*self._general.values(), *(demand.idle for demand in self._served.values())]
+            lists = [*self._general.values(), *self._spares.values()]
+            lists += [demand.idle for demand in self._served.values()]
         self._close(self._evicted, *lists)
 
 
 def _retire(slot: Slot) -> None:
+    """glibc keeps what a context has freed, in pieces that the next one does not all reuse."""
     slot.close()
-    # glibc keeps what a context has freed, in pieces that the next one does not all reuse.
-    if slot.binds >= _MOST_BINDS and platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,10 @@ from trtflow.runtime import cuda, transfer
 from trtflow.runtime.calls import Call
 from trtflow.runtime.gpu_arrays import Framework, GpuArray
 from trtflow.runtime.graph import Graph, capture
-from trtflow.runtime.padding import Outputs, Shapes, fill
+from trtflow.runtime.padding import Outputs, Shapes, copied, fill
 
 ALIGNMENT = 256  # TensorRT's rule for a tensor's address
+_SECONDS_OF_A_COMPILATION = 0.1  # or more
 Addresses = tuple[int, ...]
 """Per input, where the caller's GPU array is, or 0 for the slot's own buffer."""
 
@@ -45,22 +47,22 @@ def _pack(tensors: Sequence[tuple[Binding, Shape]]) -> tuple[list[Place], int]:
 
 
 class Slot:
-    """A dedicated slot keeps one shape, with kernels specialized for it and a CUDA graph.
+    """A dedicated slot has a `home` in the pool. It keeps one shape, and a CUDA graph.
 
     It needs a context to itself, since TensorRT ties a graph to its context's state. A slot that
     is not dedicated takes any shape of its profile. Use one with the CUDA context current.
     """
 
     def __init__(
-        self, engine: NativeEngine, device: cuda.Device, profile: int, *, dedicated: bool
+        self, engine: NativeEngine, device: cuda.Device, profile: int, *, specialize: bool
     ) -> None:
-        self.profile, self.dedicated, self._device = profile, dedicated, device
+        self.profile, self.is_specialized, self._device = profile, specialize, device
         self._inputs = [each for each in engine.bindings if each.mode == "input"]
         self._outputs = [each for each in engine.bindings if each.mode == "output"]
-        self.context = engine.context("user_managed", specialize=dedicated)
+        self.context = engine.context("user_managed", specialize=specialize)
         self.stream, self._done = cuda.Stream(), cuda.Event()
         self._engine = engine
-        with engine.compiling("profile", (profile, dedicated)):
+        with engine.first_time(("profile", profile, specialize)):
             self.context.set_profile(profile, self.stream.handle)
         self.stream.synchronize()
         self._scratch, self._in, self._out = cuda.Memory(), cuda.Memory(), cuda.Memory()
@@ -74,6 +76,7 @@ class Slot:
         self.shapes: Shapes | None = None
         self.addresses: Addresses | None = None
         self.home: Any = None
+        self.on_compiled: Callable[[], None] | None = None
         self.binds = 0
 
     @property
@@ -82,6 +85,10 @@ class Slot:
 
     def bind(self, shapes: Shapes) -> None:
         self._wait()
+        with self._engine.lock:
+            self._bind(shapes)
+
+    def _bind(self, shapes: Shapes) -> None:
         self.binds += 1
         self.shapes, context = None, self.context
         for tensor, shape in zip(self._inputs, shapes, strict=True):
@@ -133,13 +140,10 @@ class Slot:
         if addresses != self.addresses:
             self._point(addresses)
 
-    def rehearse(self, *, capture: bool = True) -> None:
-        """Run on zeros, so that kernels are compiled and memory is locked before a caller waits.
-
-        Without `capture`, the graph is left to the first call.
-        """
+    def rehearse(self) -> None:
+        """Run on zeros, so that kernels are compiled and memory is locked before a caller waits."""
         self.stream.zero(self._in.address, self.in_size)
-        self.launch(self.stream) if capture else self._enqueue(self.stream)
+        self.launch(self.stream)
         self._stage()
         self._landing.reserve(self.out_size)
         self.stream.synchronize()
@@ -179,10 +183,11 @@ class Slot:
         staged, start = self._stage(), 0
         for index, place in enumerate(self._in_places):
             arrays, row = [call.arrays[index] for call in calls], place.size // place.shape[0]
-            is_large = row * len(arrays[0]) >= transfer.ALONE_FROM
             if type(arrays[0]) is GpuArray:
                 self.send(stream, start, place.offset)
-            elif is_large and all(array.shape[1:] == place.shape[1:] for array in arrays):
+            elif arrays[0].nbytes >= transfer.ALONE_FROM and all(
+                array.shape[1:] == place.shape[1:] for array in arrays
+            ):
                 self.send(stream, start, place.offset)
                 rows, address = 0, self._in.address + place.offset
                 for array in arrays:
@@ -205,23 +210,30 @@ class Slot:
         if self.graph:
             self.graph.launch(stream)
             return
-        self._enqueue(stream)
-        if not self._is_new:
-            return
-        if self.dedicated and not self._irregular:
-            stream.synchronize()
-            self._capture()
-        self._is_new = False
-        if self._engine.races:
-            if not self.graph:
-                self.context.keep_in_order()
-            self.launch(stream)  # the first run compiled the kernels, but may be wrong
+        with self._engine.lock:
+            has_compiled = self._enqueue(stream) > _SECONDS_OF_A_COMPILATION
+            if self._is_new:
+                self._is_new = False
+                if self.home and not self._irregular:
+                    stream.synchronize()
+                    self._capture()
+                if self._engine.races:
+                    if not self.graph:
+                        self.context.keep_in_order()
+                    self.launch(stream)  # the first run compiled the kernels, but may be wrong
+            if has_compiled and self.on_compiled and not self._irregular:
+                self.on_compiled()
 
-    def _enqueue(self, stream: cuda.Stream) -> None:
-        engine, way = self._engine, (self.profile, self.dedicated)
-        # Where the data sets a size, any run may meet a new shape.
-        with engine.lock if self._irregular else nullcontext(), engine.compiling(self.shapes, way):
+    def _enqueue(self, stream: cuda.Stream) -> float:
+        """Gives the seconds that it took."""
+        started = time.perf_counter()
+        if self._engine.api.is_rtx:
+            self._engine.compiling.set()
+        try:
             self.context.enqueue(stream.handle)
+        finally:
+            self._engine.compiling.clear()
+        return time.perf_counter() - started
 
     def _capture(self) -> None:
         own, in_order = self.stream, bool(self._engine.races)
@@ -235,7 +247,9 @@ class Slot:
 
     def download(self, stream: cuda.Stream) -> Outputs | None:
         """Start the copy back. Gives the arrays that it fills, if the caller can keep those."""
-        if self.out_size >= transfer.LEASE_FROM and (lent := transfer.lease(self.out_size)):
+        if self.out_size >= transfer.LEASE_FROM and (
+            lent := transfer.lease(self._device, self.out_size)
+        ):
             stream.download(lent[1], self._out.address, self.out_size)
             return {place.name: place.view(lent[0]) for place in self._out_places}
         self.land(stream)
@@ -255,7 +269,7 @@ class Slot:
         stream.synchronize()
         if outputs is None:
             landed = self._landing.array
-            outputs = {place.name: place.view(landed).copy() for place in self._out_places}
+            outputs = {place.name: copied(place.view(landed)) for place in self._out_places}
         if not self._irregular:
             return outputs
         for tensor in self._outputs:
@@ -265,7 +279,9 @@ class Slot:
                 array = outputs[tensor.name] = np.empty(
                     self._grown_shapes[tensor.name], tensor.dtype
                 )
-                stream.download(array.ctypes.data, self._grown[tensor.name].address, array.nbytes)
+                stream.download(
+                    array.ctypes.data, self._grown[tensor.name].address, array.nbytes, pinned=False
+                )
         stream.synchronize()
         return {tensor.name: outputs[tensor.name] for tensor in self._outputs}
 

@@ -46,8 +46,11 @@ def upload(
     """With `borrow`, the source may be read until the stream has got this far."""
     address = source.__array_interface__["data"][0]
     direct = borrow and source.flags.c_contiguous
-    if direct and (source.nbytes < _PARALLEL_FROM or cuda.is_pinned(address)):
-        stream.upload(target, address, source.nbytes)  # the driver's own staging is quicker there
+    if type(source) is _PinnedCopy:
+        stream.upload(target, address, source.nbytes)
+    elif direct and (source.nbytes < _PARALLEL_FROM or cuda.is_pinned(address)):
+        # The driver's own staging is quicker there, but it serves one thread at a time.
+        stream.upload(target, address, source.nbytes, pinned=False)
     elif source.nbytes < _PARALLEL_FROM:
         staging[...] = source
         stream.upload(target, staging.ctypes.data, source.nbytes)
@@ -57,7 +60,7 @@ def upload(
         if threads:
             _upload_in_pieces(device, stream, target, staging, source, threads)
         else:
-            stream.upload(target, address, source.nbytes)
+            stream.upload(target, address, source.nbytes, pinned=False)
         race.note(threads, (time.perf_counter() - started) / source.nbytes)
 
 
@@ -147,20 +150,26 @@ _idle: defaultdict[int, list[cuda.Pinned]] = defaultdict(list)
 _made: defaultdict[int, int] = defaultdict(int)
 
 
-def pinned_copy(array: np.ndarray) -> np.ndarray:
-    """For an input that waits: it then needs no further copy on its way to the GPU."""
-    lent = lease(array.nbytes, _MOST_WAITING_OF_A_SIZE) if array.nbytes >= ALONE_FROM else None
-    if lent is None:
-        return array.copy()
-    copy = np.ndarray(array.shape, array.dtype, lent[0])
+class _PinnedCopy(np.ndarray):
+    """Its call holds it until the batch has ended."""
+
+
+def pinned_copy(device: cuda.Device, array: np.ndarray) -> np.ndarray | None:
+    """For a large input that waits: it then needs no further copy on its way to the GPU."""
+    is_large = array.nbytes >= ALONE_FROM
+    if not (lent := is_large and lease(device, array.nbytes, _MOST_WAITING_OF_A_SIZE)):
+        return None
+    copy = _PinnedCopy(array.shape, array.dtype, lent[0])
     copy[...] = array
     return copy
 
 
-def lease(size: int, most: int = _MOST_LENT_OF_A_SIZE) -> tuple[np.ndarray, int] | None:
+def lease(
+    device: cuda.Device, size: int, most: int = _MOST_LENT_OF_A_SIZE
+) -> tuple[np.ndarray, int] | None:
     """Pinned bytes that the caller may keep, and their address; None once too many are kept."""
     size = 1 << (size - 1).bit_length()
-    with _lock:
+    with _lock, device:
         home = _idle[size]
         if home:
             block = home.pop()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,7 +15,6 @@ from trtflow.system.errors import InputError, TrtflowError, unknown
 from trtflow.system.gpu import Gpu
 
 Strategy = Literal["static", "on_profile_change", "user_managed"]
-_MOST_REMEMBERED = 2**16
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class NativeEngine:
             raise api.failure(f"{api.library} can't load this engine")
         self._kernels = api.kernel_cache(engine)
         self.lock = api.engine_lock()
-        self._compiled: dict[Hashable, set[Hashable]] = {}
+        self._compiled: set[Hashable] = set()
+        self.compiling = threading.Event()
+        """Set during a run outside a graph, which may compile."""
         self.name: str = engine.name
         self.bindings = tuple(self._binding(index) for index in range(engine.num_io_tensors))
         self.profiles = tuple(map(self._profile, range(engine.num_optimization_profiles)))
@@ -90,18 +92,12 @@ class NativeEngine:
             raise self.api.failure("TensorRT can't serialize this engine")
         return bytes(plan)
 
-    def has_compiled(self, what: Hashable) -> bool:
-        """In any way."""
-        return what in self._compiled
-
     @contextmanager
-    def compiling(self, what: Hashable, way: Hashable) -> Iterator[None]:
-        """Around work that may compile the first time that it is done. Only then does it take turns."""
-        with nullcontext() if way in self._compiled.get(what, ()) else self.lock:
+    def first_time(self, what: Hashable) -> Iterator[None]:
+        """Around making a context or choosing its profile, which compiles only the first time."""
+        with nullcontext() if what in self._compiled else self.lock:
             yield
-        if len(self._compiled) > _MOST_REMEMBERED:
-            self._compiled.clear()
-        self._compiled.setdefault(what, set()).add(way)
+        self._compiled.add(what)
 
     def load_kernels(self, saved: bytes) -> None:
         """Adds to those that it has. Those of another GPU or driver are refused, and compiled anew."""
@@ -114,7 +110,7 @@ class NativeEngine:
         return None if saved is None else bytes(saved)
 
     def context(self, strategy: Strategy, *, specialize: bool = False) -> "ExecutionContext":
-        with self.compiling("context", specialize):
+        with self.first_time(("context", specialize)):
             native, held = self.api.create_context(
                 self._engine, strategy, self._kernels, specialize
             )

@@ -244,9 +244,9 @@ class Api:
         return targets
 
     def engine_lock(self) -> AbstractContextManager[Any]:
-        """To hold around any call on one engine that may compile.
+        """To hold while a context of one engine changes shape or runs; launching a graph needs none.
 
-        RTX 1.6 crashes if two contexts compile kernels at once, as a first run at a shape does.
+        RTX 1.6 crashes if two contexts run at once, even at shapes that it has compiled.
         """
         return threading.RLock() if self.is_rtx else nullcontext()
 
