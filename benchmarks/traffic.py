@@ -10,6 +10,7 @@ models, which have seeded weights, and their engines.
 import functools
 import itertools
 import os
+import queue
 import shutil
 import subprocess
 import sys
@@ -70,7 +71,7 @@ def build(name, *words):
         say(f"{name}: {result.status}; seconds: {stages}")
 
 
-def callers(title, call, requests, counts=(1, 8, 64), seconds=1.0):
+def callers(title, call, requests, counts=(1, 8, 64), seconds=0.6):
     """Each thread goes through its own share of the requests."""
     figures = []
     for count in counts:
@@ -104,6 +105,25 @@ def spread(times):
     return "median {:.2f}, p99 {:.1f}, slowest {:.1f} ms".format(
         *np.percentile(times, (50, 99, 100))
     )
+
+
+def handing_over():
+    """The limit for blocked threads: each hands a lock to a thread that does nothing but free it."""
+    waiting = queue.SimpleQueue()
+
+    def serve():
+        while lock := waiting.get():
+            lock.release()
+
+    def call(_):
+        lock = threading.Lock()
+        lock.acquire()
+        waiting.put(lock)
+        lock.acquire()
+
+    threading.Thread(target=serve).start()
+    callers("waking a thread, and no work", call, range(64), (64,), 0.3)
+    waiting.put(None)
 
 
 def cold_start(name):
@@ -160,6 +180,8 @@ def time_images(name="resnet50"):
         callers("trtflow", engine, requests, (1, 2, 4, 8, 16, 64))
         callers("merge=False", apart, requests, (1, 2, 8, 64))
         mapped("map of single images", lambda every: list(engine.map(every)), requests * 40)
+        mapped("map of batches of 32", lambda every: list(engine.map(every)), [images(32)] * 100)
+    handing_over()
     if PEERS:
         callers("Polygraphy", polygraphy(name), requests, (1, 64), 0.5)
     for instances in (1, 3) if name == "resnet50" else ():
@@ -246,9 +268,9 @@ def time_decoder(tokens=64, passes=16):
     with trtflow.load("gpt2", kernel_cache=False) as engine:
         say("  tokens/s in each pass:", *(rate(generate) for _ in range(passes)))
         start, rates = time.perf_counter(), []
-        while time.perf_counter() < start + 8:
+        while time.perf_counter() < start + 6:
             rates.append(float(rate(generate).replace(",", "")))
-        say(f"  in 8 s more: lowest {min(rates):,.0f}, at the end {np.median(rates[-9:]):,.0f}")
+        say(f"  in 6 s more: lowest {min(rates):,.0f}, at the end {np.median(rates[-9:]):,.0f}")
     if PEERS:
         from transformers import GPT2Config, GPT2LMHeadModel
 

@@ -79,6 +79,14 @@ def test_during_a_compilation_a_call_waits_for_its_own_slot():
     assert pool.take(((1,),), None) is own
 
 
+def test_a_larger_size_stands_in_while_a_size_is_in_use():
+    pool, small, large = pool_of(one_shape=True), ((1,),), ((2,),)
+    pool.dedicate(small, None)
+    pool.dedicate(large, None)
+    held = [pool.take_any([small, large]) for _ in range(3)]
+    assert [slot.shapes for slot in held] == [small, large, small] and pool.graphs == 3
+
+
 def test_callers_at_the_same_time_never_share_a_slot():
     pool = pool_of()
     call(pool, 1, 9)

@@ -141,14 +141,27 @@ def test_a_bad_input_fails_only_its_own_call():
         assert message in str(future.exception())
 
 
+def test_a_blocked_caller_gets_its_own_error(build):
+    with trtflow.load(build(graphs.dense(), RANGE)) as engine, ThreadPoolExecutor(3) as pool:
+        gate = Gate(engine)
+        gate.fill(engine, noise(1, 32))
+        calls = [pool.submit(engine, x) for x in (noise(2, 32), noise(9, 32), noise(3, 32))]
+        assert soon(lambda: len(gate.lanes._arrivals) == 3)
+        gate.open()
+        assert "outside" in str(calls[1].exception(10))
+        assert is_right(calls[0].result(10), noise(2, 32)) and is_right(
+            calls[2].result(), noise(3, 32)
+        )
+
+
 def test_the_queue_is_bounded_and_closing_ends_every_waiting_call(build):
     x = noise(1, 32)
     with ThreadPoolExecutor(2) as pool:
-        engine = trtflow.load(build(graphs.dense(), RANGE), max_queue=3)
+        engine = trtflow.load(build(graphs.dense(), RANGE), max_queue=2)
         gate = Gate(engine)
         gate.fill(engine, x)
         waiting = [engine.submit(x), engine.submit(x), pool.submit(engine, x)]
-        assert soon(lambda: len(gate.lanes._queue) == 3) and waiting[0].cancel()
+        assert soon(lambda: len(gate.lanes._arrivals) == 1) and waiting[0].cancel()
         blocked = pool.submit(engine.submit, x)
         time.sleep(0.1)
         assert not blocked.done()
@@ -181,7 +194,9 @@ def test_an_engine_that_is_dropped_ends_its_threads(build):
     future, threads, left = engine.submit(noise(1, 32)), engine._lanes._threads, weakref.ref(engine)
     del engine
     assert is_right(future.result(30), noise(1, 32))
-    assert soon(lambda: gc.collect() >= 0 and not left() and not threads[0].is_alive())
+    assert soon(
+        lambda: gc.collect() >= 0 and not left() and not any(t.is_alive() for t in threads.values())
+    )
 
 
 def test_map_groups_sentences_of_like_length_and_keeps_their_order(build):

@@ -15,7 +15,7 @@ import numpy as np
 
 from trtflow.artifacts import Batching, Layer, Library, Manifest, Profile, Shape, Tensor, spell
 from trtflow.backends.tensorrt.engine import Binding, Strategy
-from trtflow.runtime.calls import Call, Ended, Started, fits_of, split
+from trtflow.runtime.calls import Call, Ended, Start, Started, fits_of, split
 from trtflow.runtime.gpu_arrays import GpuArray, as_array
 from trtflow.runtime.lanes import Lanes
 from trtflow.runtime.mapping import Mapper
@@ -100,10 +100,17 @@ class LoadedEngine(ABC):
 
         NumPy in gives NumPy out. GPU arrays give the same kind, in order on their stream.
         """
+        is_plain = profile is None and stream is None
+        if is_plain and (outputs := self._lanes.join(self._in_lane, inputs)) is not None:
+            return outputs
         call = self._call(inputs, profile, stream)
         if call.on_gpu:  # it only enqueues work, so it needs no lane
             return self._start([call]).finish()[0]
-        return self._lanes_for(call).run(self._start, self._keep, call)
+        return self._lanes_for(call).run(self._start, call)
+
+    def _in_lane(self, inputs: Any) -> tuple[Start, Call] | None:
+        call = self._call(inputs, None, None)
+        return (self._start, call) if self._lanes_for(call) is self._lanes else None
 
     def submit(self, inputs: Any, *, profile: int | None = None) -> "Future[Outputs]":
         """A future of the outputs, or of the error. The inputs may be reused at once.
@@ -143,10 +150,9 @@ class LoadedEngine(ABC):
     def _lanes_for(self, call: Call) -> Lanes:
         return self._lanes
 
-    def _keep(self, call: Call, needs_copy: bool = True) -> None:
-        """For a call that waits. Without `needs_copy`, its caller leaves its arrays alone."""
-        if needs_copy:
-            call.arrays = [array.copy() for array in call.arrays]
+    def _keep(self, call: Call) -> None:
+        """Give a call that waits its own copy of its arrays."""
+        call.arrays = [array.copy() for array in call.arrays]
 
     def _call(self, inputs: Any, profile: int | None, stream: Any) -> Call:
         """A call that names its profile runs exactly as it is given."""

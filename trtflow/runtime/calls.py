@@ -94,11 +94,11 @@ def fits_of(calls: Sequence[Call]) -> list[Fit]:
     return [call.fit for call in calls if call.fit]
 
 
-def size_for(calls: Sequence[Call]) -> Size:
+def sizes_for(calls: Sequence[Call]) -> list[Size]:
+    """The smallest that holds them, and the next, which can stand in while that one is in use."""
     fits = fits_of(calls)
-    size = fits[0].family.holding(sum(fit.rows for fit in fits), max(fit.tokens for fit in fits))
-    assert size is not None
-    return size
+    rows, tokens = sum(fit.rows for fit in fits), max(fit.size.tokens for fit in fits)
+    return fits[0].family.holding(rows, tokens)[:2]
 
 
 def split(outputs: Outputs, calls: Sequence[Call], length: Length | None) -> list[Outputs]:

@@ -1,6 +1,5 @@
 """The CUDA driver objects that the runtime uses. Each is released by `close`."""
 
-import ctypes
 import functools
 import mmap
 import threading
@@ -14,7 +13,6 @@ from trtflow.system.gpu import OUT_OF_MEMORY
 
 # Freeing waits for the whole device, which would break a capture in another thread.
 exclusive = threading.RLock()
-_API_VERSION = 12000  # of the signatures in `_Brief`
 
 
 _locked: dict[int, np.ndarray] = {}  # NumPy must never reuse memory that CUDA still has locked
@@ -31,31 +29,6 @@ def check(result: tuple[Any, ...]) -> Any:
             raise CudaError(OUT_OF_MEMORY)
         raise CudaError(f"CUDA failed with {name}.")
     return result[-1]
-
-
-class _Brief:
-    """Calls that return within microseconds, made without letting go of Python's lock.
-
-    cuda.bindings lets go in every call. With many threads, getting it back takes ten times as long.
-    """
-
-    def __init__(self) -> None:
-        word, size = ctypes.c_void_p, ctypes.c_size_t
-        self.push = self._function("cuCtxPushCurrent", word)
-        self.pop = self._function("cuCtxPopCurrent", word)
-        self.upload = self._function("cuMemcpyHtoDAsync", word, word, size, word)
-        self.download = self._function("cuMemcpyDtoHAsync", word, word, size, word)
-        self.fill = self._function("cuMemsetD8Async", word, ctypes.c_ubyte, size, word)
-        self.launch = self._function("cuGraphLaunch", word, word)
-
-    @staticmethod
-    def _function(name: str, *arguments: Any) -> Any:
-        found = cu.cuGetProcAddress(name.encode(), _API_VERSION, 0)
-        check(found)
-        return ctypes.PYFUNCTYPE(ctypes.c_int, *arguments)(int(found[1]))
-
-
-_brief = functools.cache(_Brief)
 
 
 def is_pinned(address: int) -> bool:
@@ -78,13 +51,12 @@ class Device:
         self.index = index
         check(cu.cuInit(0))
         self.context = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(index))))
-        self._handle, self._brief = int(self.context), _brief()
 
     def __enter__(self) -> None:
-        check((self._brief.push(self._handle),))
+        check(cu.cuCtxPushCurrent(self.context))
 
     def __exit__(self, *_: object) -> None:
-        self._brief.pop(None)
+        cu.cuCtxPopCurrent()
 
 
 device = functools.cache(Device)
@@ -99,33 +71,18 @@ class Stream:
         self.native = check(cu.cuStreamCreate(flags)) if handle is None else cu.CUstream(handle)
         self.handle = int(self.native)
         self.is_default = self.handle in (0, 1, 2)  # null, legacy, and the thread's own
-        self._brief = _brief() if self._owned else None  # the caller's may be full, and block
 
-    def upload(self, target: int, source: int, size: int, *, pinned: bool = True) -> None:
-        if self._brief and pinned:
-            check((self._brief.upload(target, source, size, self.handle),))
-        else:
-            check(cu.cuMemcpyHtoDAsync(target, source, size, self.native))
+    def upload(self, target: int, source: int, size: int) -> None:
+        check(cu.cuMemcpyHtoDAsync(target, source, size, self.native))
 
-    def download(self, target: int, source: int, size: int, *, pinned: bool = True) -> None:
-        if self._brief and pinned:
-            check((self._brief.download(target, source, size, self.handle),))
-        else:
-            check(cu.cuMemcpyDtoHAsync(target, source, size, self.native))
-
-    def launch(self, graph: Any) -> None:
-        if self._brief:
-            check((self._brief.launch(int(graph), self.handle),))
-        else:
-            check(cu.cuGraphLaunch(graph, self.native))
+    def download(self, target: int, source: int, size: int) -> None:
+        check(cu.cuMemcpyDtoHAsync(target, source, size, self.native))
 
     def copy(self, target: int, source: int, size: int) -> None:
         check(cu.cuMemcpyDtoDAsync(target, source, size, self.native))
 
     def zero(self, target: int, size: int) -> None:
-        if size and self._brief:
-            check((self._brief.fill(target, 0, size, self.handle),))
-        elif size:
+        if size:
             check(cu.cuMemsetD8Async(target, 0, size, self.native))
 
     def record(self, event: "Event") -> None:

@@ -1,5 +1,6 @@
 """Calling a TensorRT engine."""
 
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -7,23 +8,27 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from trtflow.artifacts import Layer, Length, Manifest, Profile
 from trtflow.backends.tensorrt.engine import NativeEngine, Strategy
 from trtflow.runtime import cuda, transfer
 from trtflow.runtime.background import Background
 from trtflow.runtime.base import LoadedEngine, LoadOptions
-from trtflow.runtime.calls import Call, Ended, Started, size_for, split
+from trtflow.runtime.calls import Call, Ended, Started, sizes_for, split
 from trtflow.runtime.expert import ExpertContext, stream_handle
 from trtflow.runtime.gpu_arrays import GpuArray
 from trtflow.runtime.kernels import KernelFile
 from trtflow.runtime.lanes import Lanes
-from trtflow.runtime.padding import Outputs, Shapes, copied
+from trtflow.runtime.padding import Outputs, Shapes
 from trtflow.runtime.pool import Pool
 from trtflow.runtime.slot import ALIGNMENT, Slot
 from trtflow.system.errors import InputError, TrtflowError
 
-# Batches under way at once. Merged ones fill the GPU, so one is copied while the other computes.
-_MERGING_LANES, _LANES, _GENERAL_LANES = 2, 3, 2
+# Batches under way at once: one is copied while the other computes. Copying many callers' images
+# takes a thread longer than the GPU takes to run them, so those get more.
+_LANES, _LANES_FOR_IMAGES = 2, 4
+_SLOTS_A_SIZE = 2  # each takes 70 ms of a load
 _IN_FLIGHT = 3  # in `map`: one batch copying in, one computing, one copying out
 
 
@@ -70,12 +75,12 @@ class TensorRTEngine(LoadedEngine):
         named = {t.name: t.dims for t in (*manifest.inputs, *manifest.outputs)} if manifest else {}
         tensors = [replace(each, dims=named.get(each.name, each.dims)) for each in native.bindings]
         profiles = manifest.profiles if manifest else native.profiles
-        merges = options.merge and manifest and manifest.batching and manifest.batching.rows
-        self._lane_count = lanes = _MERGING_LANES if merges else _LANES
+        lanes = _LANES_FOR_IMAGES if options.merge and _merges_images(manifest) else _LANES
         super().__init__(
             native.name, native.api.library, tensors, profiles, manifest, options, lanes
         )
-        self.device, self._in_flight = device.index, min(_IN_FLIGHT, lanes)
+        self.device = device.index
+        self._in_flight = _SLOTS_A_SIZE if self._sizes.shapes else _IN_FLIGHT
         self._native, self._device, self._kernels = native, device, kernels
         self._stream = _borrowed(options.stream)
         # The plan's profiles go on past the user's, with one for each padded size.
@@ -84,7 +89,7 @@ class TensorRTEngine(LoadedEngine):
             for index, profile in enumerate(native.profiles)
             if index >= len(profiles)
         }
-        self._general_lanes = Lanes(_GENERAL_LANES, options.max_queue)
+        self._general_lanes = Lanes(_LANES, options.max_queue)
         # The pool must not keep this object alive, or an engine that is dropped would never close.
         choose, background = weakref.WeakMethod(self._plan_profile), Background(device)
         self._pool = Pool(
@@ -115,12 +120,8 @@ class TensorRTEngine(LoadedEngine):
             return self._lanes
         return self._general_lanes
 
-    def _keep(self, call: Call, needs_copy: bool = True) -> None:
-        for index, array in enumerate(call.arrays):
-            if (pinned := transfer.pinned_copy(self._device, array)) is not None:
-                call.arrays[index] = pinned
-            elif needs_copy:
-                call.arrays[index] = copied(array)
+    def _keep(self, call: Call) -> None:
+        call.arrays = [transfer.kept(self._device, array) for array in call.arrays]
 
     def _start(self, calls: Sequence[Call], borrow: bool = True) -> Started:
         first = calls[0]
@@ -134,9 +135,11 @@ class TensorRTEngine(LoadedEngine):
         self, calls: Sequence[Call], stream: cuda.Stream | None, borrow: bool
     ) -> _Running:
         first = calls[0]
-        shapes = size_for(calls).shapes if len(calls) > 1 else first.padded_shapes
-        slot = self._pool.take(shapes, first.profile)
-        stream, padded = stream or slot.stream, () if shapes == first.shapes else calls
+        if first.fit:
+            slot = self._pool.take_any([size.shapes for size in sizes_for(calls)])
+        else:
+            slot = self._pool.take(first.shapes, first.profile)
+        stream, padded = stream or slot.stream, () if slot.shapes == first.shapes else calls
         running = _Running(self._pool, self._device, slot, stream, padded, self._sizes.length)
         try:
             if padded:
@@ -178,7 +181,7 @@ class TensorRTEngine(LoadedEngine):
     def warm(self, inputs: Any, *, profile: int | None = None, callers: int = 1) -> None:
         shapes = self._call(inputs, profile, None).padded_shapes
         with self._device:
-            self._pool.dedicate(shapes, profile, min(callers, self._lane_count))
+            self._pool.dedicate(shapes, profile, min(callers, self._in_flight))
         self(inputs, profile=profile)
 
     @property
@@ -201,13 +204,13 @@ class TensorRTEngine(LoadedEngine):
             with self._device:
                 self.native.load_kernels(kernels)
 
-    def prepare(self, callers: int | None = None) -> None:
+    def prepare(self, callers: int = _SLOTS_A_SIZE) -> None:
         """Make slots for the usual shapes, and save any kernels that this compiled."""
         for shapes in self.usual_shapes:
             self.compile(shapes)
         with self._device:
             for shapes in self._sizes.shapes:
-                self._pool.dedicate(shapes, None, callers or self._lane_count, insist=False)
+                self._pool.dedicate(shapes, None, callers, insist=False)
             for index, profile in enumerate(self.profiles):
                 if not profile.is_one_shape:
                     opt = self._opt(profile)
@@ -270,6 +273,15 @@ class TensorRTEngine(LoadedEngine):
             super().close()
             with self._device, cuda.exclusive:
                 del self._native, self._kernels
+
+
+def _merges_images(manifest: Manifest | None) -> bool:
+    """Or any rows that are as large."""
+    if not (manifest and manifest.batching and manifest.batching.rows):
+        return False
+    shapes = manifest.batching.sizes[0]
+    rows = (math.prod(shapes[t.name][1:]) * np.dtype(t.dtype).itemsize for t in manifest.inputs)
+    return max(rows) >= transfer.ALONE_FROM // 2
 
 
 def _borrowed(stream: Any) -> cuda.Stream | None:

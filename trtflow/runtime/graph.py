@@ -16,7 +16,7 @@ class Graph:
         self._handle = check(cu.cuGraphInstantiate(template, 0))
 
     def launch(self, stream: Stream) -> None:
-        stream.launch(self._handle)
+        check(cu.cuGraphLaunch(self._handle, stream.native))
 
     def close(self) -> None:
         cu.cuGraphExecDestroy(self._handle)

@@ -6,53 +6,40 @@ is whatever has gathered by the time that a lane comes free.
 
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from trtflow.runtime.calls import Call, Start, company, outcomes
 from trtflow.runtime.padding import Outputs
 from trtflow.system.errors import TrtflowError
 
+Check = Callable[[Any], tuple[Start, Call] | None]
+"""From inputs to a call; None if it is not for these lanes."""
 _MOST_QUEUED_BYTES = 2**29
 _MOST_THREADS = 16  # more than the lanes, since a thread also runs its futures' callbacks
 _LOOK_AHEAD = 512
-_CHAINS = 1
 
 
 class _Reply:
-    """What a blocked caller waits on.
+    """What a blocked caller waits on. It is far cheaper than a Future."""
 
-    A batch's callers wake one another in turn. Woken all at once, they would only fall asleep again
-    on Python's lock, and waking from that costs each of them as much once more.
-    """
-
-    __slots__ = ("_done", "_has_left", "others", "outcome")
-
-    def __init__(self) -> None:
-        self._done, self._has_left = threading.Lock(), False
-        self._done.acquire()
-        self.outcome: Outputs | Exception = {}
-        self.others: list[_Reply] = []
+    __slots__ = ("done", "outcome")
+    done: threading.Lock
+    outcome: Outputs | Exception | None
 
     def set_running_or_notify_cancel(self) -> bool:
         return True
 
-    def wake_next(self) -> None:
-        while self.others:
-            (other := self.others.pop())._done.release()
-            if not other._has_left:  # as after Ctrl-C
-                return
+    def set_result(self, outcome: Outputs | Exception | None) -> None:
+        self.outcome = outcome
+        self.done.release()
 
-    def result(self) -> Outputs:
-        try:
-            self._done.acquire()
-        finally:
-            self._has_left = True
-            self.wake_next()
-        if isinstance(self.outcome, Exception):
-            raise self.outcome
-        return self.outcome
+    set_exception = set_result
 
 
 class _Waiting(NamedTuple):
@@ -64,46 +51,74 @@ class _Waiting(NamedTuple):
 
 class Lanes:
     def __init__(self, count: int, max_queue: int) -> None:
-        self._count, self._free, self._max_queue = count, count, max_queue
+        self._free, self._max_queue = count, max_queue
         self._lock = threading.Lock()
         self._work, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._arrivals: deque[tuple[Check, Any, _Reply]] = deque()  # blocked, and not yet checked
         self._queue: dict[Call, _Waiting] = {}
-        self._threads: list[threading.Thread] = []
+        self._threads: dict[int | None, threading.Thread] = {}
         self._bytes = self._idle = 0
         self._closed = False
 
-    def run(self, start: Start, keep: Callable[[Call, bool], None], call: Call) -> Outputs:
-        with self._lock:
-            is_alone = self._free == self._count
-            if is_first := self._free > 0 and not self._queue:
-                self._free -= 1
-        if is_first:
-            try:
-                return start([call], is_alone).finish()[0]
-            finally:
-                self._leave()
-        if (
-            threading.current_thread() in self._threads
-        ):  # a callback must not wait for its own thread
-            return start([call], False).finish()[0]
-        keep(call, False)
-        self.put(start, call, reply := _Reply())
-        return reply.result()
+    def join(self, check: Check, inputs: Any) -> Outputs | None:
+        """If the lanes are busy and the inputs are NumPy's, leave even their checks to a lane.
 
-    def put(self, start: Start, call: Call, reply: "_Reply | Future[Outputs]") -> None:
+        A thread that has just woken runs Python several times slower than one that is at work, and
+        with many callers that limits the rate. None means that the caller must go on by itself.
+        """
+        if self._free and not self._arrivals:
+            return None
+        for array in inputs.values() if type(inputs) is dict else (inputs,):
+            if type(array) is not np.ndarray:
+                return None
+        return self._wait(check, inputs)
+
+    def run(self, start: Start, call: Call) -> Outputs:
+        with self._lock:
+            if is_first := self._free > 0 and not (self._queue or self._arrivals):
+                self._free -= 1
+        if not is_first:
+            outputs = self._wait(lambda _: (start, call), None)
+            return start([call], True).finish()[0] if outputs is None else outputs
+        try:
+            return start([call], True).finish()[0]
+        finally:
+            self._leave()
+
+    def _wait(self, check: Check, inputs: Any) -> Outputs | None:
+        if threading.get_ident() in self._threads:  # a callback must not wait for its own thread
+            return None
+        reply = _Reply()
+        done = reply.done = threading.Lock()
+        done.acquire()
+        self._arrivals.append((check, inputs, reply))
+        if self._closed:
+            self.close()
+        elif self._free:  # a lane that comes free after this test will see the call
+            with self._lock:
+                self._wake()
+        done.acquire()
+        if isinstance(reply.outcome, Exception):
+            raise reply.outcome
+        return reply.outcome
+
+    def put(self, start: Start, call: Call, future: "Future[Outputs]") -> None:
         """Waits while the queue is full; but not in a callback, whose thread must go on to empty it."""
         size = sum(array.nbytes for array in call.arrays)
         with self._lock:
-            while self._is_full() and threading.current_thread() not in self._threads:
+            while self._is_full() and threading.get_ident() not in self._threads:
                 self._room.wait()
             if self._closed:
                 raise _closed()
-            self._queue[call] = _Waiting(start, reply, size)
+            self._queue[call] = _Waiting(start, future, size)
             self._bytes += size
             self._wake()
 
     def _is_full(self) -> bool:
         return len(self._queue) >= self._max_queue or self._bytes >= _MOST_QUEUED_BYTES
+
+    def _has_work(self) -> bool:
+        return bool(self._free and (self._queue or self._arrivals))
 
     def _leave(self) -> None:
         with self._lock:
@@ -111,19 +126,20 @@ class Lanes:
             self._wake()
 
     def _wake(self) -> None:
-        if not (self._queue and self._free):
+        if self._closed or not self._has_work():
             return
         if self._idle:
             self._work.notify()
         elif len(self._threads) < _MOST_THREADS:
+            thread = threading.Thread(target=self._serve, name="trtflow", daemon=True)
+            thread.start()
+            self._threads[thread.ident] = thread
             self._idle += 1
-            self._threads.append(threading.Thread(target=self._serve, name="trtflow", daemon=True))
-            self._threads[-1].start()
 
     def _serve(self) -> None:
         while True:
             with self._lock:
-                while not (self._closed or (self._queue and self._free)):
+                while not (self._closed or self._has_work()):
                     self._work.wait()
                 if self._closed:
                     return
@@ -138,12 +154,14 @@ class Lanes:
             with self._lock:
                 self._idle += 1
 
-    def _run_batches(self) -> "list[tuple[_Waiting, Outputs | Exception]]":
-        """Until the queue is empty, or a batch has futures. Gives those, with their outcomes."""
+    def _run_batches(self) -> list[tuple[_Waiting, Outputs | Exception]]:
+        """Until nothing waits, or a batch has futures. Gives those, with their outcomes."""
         while True:
+            arrived = self._check_arrivals()
             with self._lock:
-                if not self._queue:
-                    return []
+                self._queue |= arrived
+                if self._closed or not self._queue:
+                    break
                 batch = self._take()
                 self._wake()
             batch = {c: w for c, w in batch.items() if w.reply.set_running_or_notify_cancel()}
@@ -152,14 +170,32 @@ class Lanes:
             if any(type(waiting.reply) is not _Reply for waiting in batch.values()):
                 return replies
             _deliver(replies)
+        if self._closed:
+            self.close()
+        return []
+
+    def _check_arrivals(self) -> dict[Call, _Waiting]:
+        """They hold no copy of their inputs, so they take no room in the queue."""
+        arrived = {}
+        with suppress(IndexError):
+            while True:
+                check, inputs, reply = self._arrivals.popleft()
+                try:
+                    if checked := check(inputs):
+                        arrived[checked[1]] = _Waiting(checked[0], reply, 0)
+                    else:
+                        reply.set_result(None)
+                except Exception as error:
+                    reply.set_exception(error)
+        return arrived
 
     def _take(self) -> dict[Call, _Waiting]:
         """The oldest call always goes. If not all can join it, those of like length do."""
-        first, *others = itertools.islice(self._queue, _LOOK_AHEAD)
+        first = next(iter(self._queue))
+        others = list(itertools.islice(self._queue, 1, _LOOK_AHEAD if first.merges else 1))
         if (fit := first.fit) and len(others) >= fit.family.most_rows:
-            others.sort(
-                key=lambda call: abs(call.fit.size.tokens - fit.size.tokens) if call.fit else 0
-            )
+            tokens = fit.size.tokens
+            others.sort(key=lambda call: abs(call.fit.size.tokens - tokens) if call.fit else 0)
         batch = {call: self._queue.pop(call) for call in company(first, others)}
         self._bytes -= sum(waiting.size for waiting in batch.values())
         self._room.notify_all()
@@ -173,27 +209,18 @@ class Lanes:
             self._bytes = 0
             self._work.notify_all()
             self._room.notify_all()
+        with suppress(IndexError):
+            while True:
+                self._arrivals.popleft()[2].set_exception(_closed())
         _deliver((each, _closed()) for each in ended if each.reply.set_running_or_notify_cancel())
 
 
 def _deliver(replies: Iterable[tuple[_Waiting, Outputs | Exception]]) -> None:
-    blocked: list[_Reply] = []
-    futures = []
-    for (_, reply, _), outcome in replies:
-        if isinstance(reply, _Reply):
-            reply.outcome = outcome
-            blocked.insert(0, reply)
-        else:
-            futures.append((reply, outcome))
-    for reply in blocked:
-        reply.others = blocked
-    for reply in blocked[:_CHAINS]:
-        reply.wake_next()
-    for future, outcome in futures:
+    for waiting, outcome in replies:
         if isinstance(outcome, Exception):
-            future.set_exception(outcome)
+            waiting.reply.set_exception(outcome)
         else:
-            future.set_result(outcome)
+            waiting.reply.set_result(outcome)
 
 
 def _closed() -> TrtflowError:

@@ -1,5 +1,6 @@
 """Padding calls up to an engine's sizes, joining their rows, and cutting the outputs back."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -69,15 +70,17 @@ class Family:
     def __init__(self, sizes: Sequence[Size], pads_rows: bool) -> None:
         self._sizes = sorted(sizes, key=lambda size: size.rows * size.tokens)
         self._pads_rows = pads_rows
+        self.holding = functools.lru_cache(4096)(self._holding)
         self.most_rows = max(size.rows for size in sizes)
 
-    def holding(self, rows: int, tokens: int) -> Size | None:
-        for size in self._sizes:
-            if size.tokens >= tokens and (
-                size.rows >= rows if self._pads_rows else size.rows == rows
-            ):
-                return size
-        return None
+    def _holding(self, rows: int, tokens: int) -> list[Size]:
+        """The smallest comes first."""
+        return [
+            size
+            for size in self._sizes
+            if size.tokens >= tokens
+            and (size.rows >= rows if self._pads_rows else size.rows == rows)
+        ]
 
 
 class Fit(NamedTuple):
@@ -112,5 +115,5 @@ class Sizes:
             return None
         rows, tokens = extent(named, self.length)
         agree = resized(named, self.length, rows, tokens) == named
-        size = family.holding(rows, tokens) if rows and tokens and agree else None
-        return Fit(rows, tokens, family, size) if size else None
+        sizes = family.holding(rows, tokens) if rows and tokens and agree else []
+        return Fit(rows, tokens, family, sizes[0]) if sizes else None

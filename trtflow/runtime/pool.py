@@ -25,6 +25,7 @@ Key = tuple[Shapes, int | None, Addresses | None]
 _MISSES_TO_EARN = 8
 _MOST_OF_A_KIND = 8  # slots for one shape, and idle general slots of one profile
 _MOST_ADDRESS_SETS = 4
+_SECONDS_TO_WAIT = 0.05
 _MOST_BINDS = 400  # an RTX 1.6 context keeps some 35 KB of host memory for each change of shape
 _MOST_REMEMBERED, _HALF_LIFE = 4096, 20_000
 
@@ -97,6 +98,21 @@ class Pool:
             with suppress(cuda.CudaError):  # short of memory, a general slot may still serve
                 return self._make(demand, spare, specialize=True)
         return self._take_general(demand, addresses)
+
+    def take_any(self, choices: Sequence[Shapes]) -> Slot:
+        """An idle slot of one of these padded sizes. One comes back sooner than one is made."""
+        deadline = None
+        while (choices[0], None, None) in self._served:
+            with self._lock:
+                for shapes in choices:
+                    if (demand := self._served.get((shapes, None, None))) and demand.idle:
+                        demand.uses += 1
+                        return demand.idle.pop()
+            deadline = deadline or time.perf_counter() + _SECONDS_TO_WAIT
+            if time.perf_counter() > deadline:  # as when a paused `map` holds them
+                break
+            time.sleep(2e-4)
+        return self.take(choices[0], None)
 
     def _has_earned(self, demand: _Demand) -> bool:
         if self._one_shape[demand.profile] and not demand.key[2]:

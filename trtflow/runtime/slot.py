@@ -182,19 +182,18 @@ class Slot:
         """As `upload`, for calls whose rows go one after another, with zeros around them."""
         staged, start = self._stage(), 0
         for index, place in enumerate(self._in_places):
-            arrays, row = [call.arrays[index] for call in calls], place.size // place.shape[0]
+            arrays = [call.arrays[index] for call in calls]
             if type(arrays[0]) is GpuArray:
                 self.send(stream, start, place.offset)
             elif arrays[0].nbytes >= transfer.ALONE_FROM and all(
                 array.shape[1:] == place.shape[1:] for array in arrays
             ):
                 self.send(stream, start, place.offset)
-                rows, address = 0, self._in.address + place.offset
-                for array in arrays:
-                    target, staging = address + rows * row, staged[index][rows : rows + len(array)]
-                    transfer.upload(self._device, stream, target, staging, array, borrow)
-                    rows += len(array)
-                stream.zero(address + rows * row, place.size - rows * row)
+                address = self._in.address + place.offset
+                sent = transfer.upload_rows(
+                    self._device, stream, address, staged[index], arrays, borrow
+                )
+                stream.zero(address + sent, place.size - sent)
             else:
                 fill(staged[index], arrays)
                 continue
@@ -279,9 +278,7 @@ class Slot:
                 array = outputs[tensor.name] = np.empty(
                     self._grown_shapes[tensor.name], tensor.dtype
                 )
-                stream.download(
-                    array.ctypes.data, self._grown[tensor.name].address, array.nbytes, pinned=False
-                )
+                stream.download(array.ctypes.data, self._grown[tensor.name].address, array.nbytes)
         stream.synchronize()
         return {tensor.name: outputs[tensor.name] for tensor in self._outputs}
 

@@ -5,7 +5,7 @@ import statistics
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -46,11 +46,8 @@ def upload(
     """With `borrow`, the source may be read until the stream has got this far."""
     address = source.__array_interface__["data"][0]
     direct = borrow and source.flags.c_contiguous
-    if type(source) is _PinnedCopy:
-        stream.upload(target, address, source.nbytes)
-    elif direct and (source.nbytes < _PARALLEL_FROM or cuda.is_pinned(address)):
-        # The driver's own staging is quicker there, but it serves one thread at a time.
-        stream.upload(target, address, source.nbytes, pinned=False)
+    if direct and (source.nbytes < _PARALLEL_FROM or cuda.is_pinned(address)):
+        stream.upload(target, address, source.nbytes)  # the driver's own staging is quicker there
     elif source.nbytes < _PARALLEL_FROM:
         staging[...] = source
         stream.upload(target, staging.ctypes.data, source.nbytes)
@@ -60,8 +57,30 @@ def upload(
         if threads:
             _upload_in_pieces(device, stream, target, staging, source, threads)
         else:
-            stream.upload(target, address, source.nbytes, pinned=False)
+            stream.upload(target, address, source.nbytes)
         race.note(threads, (time.perf_counter() - started) / source.nbytes)
+
+
+def upload_rows(
+    device: cuda.Device,
+    stream: cuda.Stream,
+    target: int,
+    staging: np.ndarray,
+    sources: Sequence[np.ndarray],
+    borrow: bool,
+) -> int:
+    """As `upload`, for several arrays one after another. Gives the bytes that they fill."""
+    row, rows = staging.strides[0], 0
+    if len(sources) > 1 and type(sources[0]) is not _PinnedCopy:
+        rows = sum(map(len, sources))
+        np.concatenate(sources, out=staging[:rows])
+        stream.upload(target, staging.ctypes.data, rows * row)
+        return rows * row
+    for source in sources:
+        part = staging[rows : rows + len(source)]
+        upload(device, stream, target + rows * row, part, source, borrow)
+        rows += len(source)
+    return rows * row
 
 
 class _Race:
@@ -151,14 +170,14 @@ _made: defaultdict[int, int] = defaultdict(int)
 
 
 class _PinnedCopy(np.ndarray):
-    """Its call holds it until the batch has ended."""
+    """It goes to the GPU as it is."""
 
 
-def pinned_copy(device: cuda.Device, array: np.ndarray) -> np.ndarray | None:
-    """For a large input that waits: it then needs no further copy on its way to the GPU."""
+def kept(device: cuda.Device, array: np.ndarray) -> np.ndarray:
+    """A copy of an input that waits. A large one is pinned, and so needs no further copy."""
     is_large = array.nbytes >= ALONE_FROM
     if not (lent := is_large and lease(device, array.nbytes, _MOST_WAITING_OF_A_SIZE)):
-        return None
+        return array.copy()
     copy = _PinnedCopy(array.shape, array.dtype, lent[0])
     copy[...] = array
     return copy
