@@ -7,7 +7,9 @@ TRITONSERVER set to its program, Triton is timed too. PEERS=0 leaves all peers o
 models, which have seeded weights, and their engines.
 """
 
+import atexit
 import functools
+import gc
 import itertools
 import os
 import queue
@@ -152,6 +154,7 @@ def polygraphy(name):
         threading.Lock(),
     )
     runner.activate()
+    atexit.register(runner.deactivate)
 
     def call(inputs):
         with lock:
@@ -180,7 +183,7 @@ def time_images(name="resnet50"):
         callers("trtflow", engine, requests, (1, 2, 4, 8, 16, 64))
         callers("merge=False", apart, requests, (1, 2, 8, 64))
         mapped("map of single images", lambda every: list(engine.map(every)), requests * 40)
-        mapped("map of batches of 32", lambda every: list(engine.map(every)), [images(32)] * 100)
+        mapped("map, in batches of 32", lambda every: list(engine.map(every)), [images(32)] * 100)
     handing_over()
     if PEERS:
         callers("Polygraphy", polygraphy(name), requests, (1, 64), 0.5)
@@ -245,7 +248,6 @@ def sentence_transformers(requests):
     for size in (32, 256):
         encode = functools.partial(model.encode, batch_size=size)
         mapped(f"sentence-transformers, batch_size={size}", encode, texts)
-    callers("sentence-transformers", lambda text: model.encode([text]), texts, (1, 8), 0.5)
 
 
 def time_decoder(tokens=64, passes=16):
@@ -265,6 +267,7 @@ def time_decoder(tokens=64, passes=16):
         return f"{tokens / (time.perf_counter() - start):,.0f}"
 
     torch.zeros(1, 1, 9, device="cuda").argmax(-1) + torch.ones(1, dtype=torch.int64, device="cuda")
+    gc.collect()  # or the garbage of the imports is collected in some pass
     with trtflow.load("gpt2", kernel_cache=False) as engine:
         say("  tokens/s in each pass:", *(rate(generate) for _ in range(passes)))
         start, rates = time.perf_counter(), []

@@ -31,6 +31,11 @@ def test_independent_rows_get_a_few_sizes():
     found = batching(graphs.dense(), RANGE)
     assert found.rows and not found.obstacle
     assert [shapes["x"][0] for shapes in found.sizes] == [1, 2, 4, 8, 16, 32]
+    given = "profiles=[{dims:{batch:[1,8,32]}},{dims:{batch:2}},{dims:{batch:6}}]"
+    assert batching(graphs.dense(), given, "batching.max_sizes=0").sizes == (
+        {"x": (2, 32)},
+        {"x": (6, 32)},
+    )
     assert batching(graphs.dense(), "+dims.batch=8") is None
     assert batching(graphs.dense(), RANGE, "~stages.batching") is None
 

@@ -100,6 +100,21 @@ def test_large_rows_are_merged_too(build):
     )
 
 
+def test_blocked_callers_of_large_inputs_each_get_their_own_answer(build):
+    model = graphs.write("(float[batch,70000] x) => (float[batch,70000] y) { y = Neg(x) }")
+    requests = [noise(1 + seed // 20, 70000, seed=seed) for seed in range(24)]
+
+    def is_its_own(index):
+        x = requests[index % 24]
+        return np.array_equal(engine({"x": x} if index % 5 else x)["y"], -x)
+
+    with (
+        trtflow.load(build(model, "+dims.batch=[1,2,4]")) as engine,
+        ThreadPoolExecutor(24) as pool,
+    ):
+        assert all(pool.map(is_its_own, range(600)))
+
+
 def test_sentences_of_other_lengths_are_merged_unless_their_mask_starts_with_zero(build):
     requests = [sentence(5), sentence(17, 2), sentence(1), sentence(6)]
     requests[1]["mask"][1, 9:] = 0

@@ -227,6 +227,10 @@ class Batching:
     obstacle: str | None = None
     """Why rows or a length that vary can't be padded."""
 
+    def within(self, profiles: Profiles) -> "Batching":
+        """A later stage may have narrowed the profiles."""
+        return replace(self, sizes=tuple(filter(profiles.holds, self.sizes)))
+
 
 @dataclass(frozen=True)
 class Kernels:

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from trtflow.artifacts import Layer, Length, Manifest, Profile
 from trtflow.backends.tensorrt.engine import NativeEngine, Strategy
 from trtflow.runtime import cuda, transfer
@@ -25,9 +23,7 @@ from trtflow.runtime.pool import Pool
 from trtflow.runtime.slot import ALIGNMENT, Slot
 from trtflow.system.errors import InputError, TrtflowError
 
-# Batches under way at once: one is copied while the other computes. Copying many callers' images
-# takes a thread longer than the GPU takes to run them, so those get more.
-_LANES, _LANES_FOR_IMAGES = 2, 4
+_LANES = 2  # batches under way at once: one is copied while the other computes
 _SLOTS_A_SIZE = 2  # each takes 70 ms of a load
 _IN_FLIGHT = 3  # in `map`: one batch copying in, one computing, one copying out
 
@@ -75,9 +71,8 @@ class TensorRTEngine(LoadedEngine):
         named = {t.name: t.dims for t in (*manifest.inputs, *manifest.outputs)} if manifest else {}
         tensors = [replace(each, dims=named.get(each.name, each.dims)) for each in native.bindings]
         profiles = manifest.profiles if manifest else native.profiles
-        lanes = _LANES_FOR_IMAGES if options.merge and _merges_images(manifest) else _LANES
         super().__init__(
-            native.name, native.api.library, tensors, profiles, manifest, options, lanes
+            native.name, native.api.library, tensors, profiles, manifest, options, _LANES
         )
         self.device = device.index
         self._in_flight = _SLOTS_A_SIZE if self._sizes.shapes else _IN_FLIGHT
@@ -87,8 +82,9 @@ class TensorRTEngine(LoadedEngine):
         self._size_profiles = {
             self._opt(profile): index
             for index, profile in enumerate(native.profiles)
-            if index >= len(profiles)
+            if index >= len(profiles) and self._opt(profile) in self._sizes.shapes
         }
+        self._waiting_room = self._room_for_large_input()
         self._general_lanes = Lanes(_LANES, options.max_queue)
         # The pool must not keep this object alive, or an engine that is dropped would never close.
         choose, background = weakref.WeakMethod(self._plan_profile), Background(device)
@@ -119,6 +115,19 @@ class TensorRTEngine(LoadedEngine):
         if call.fit or self._pool.serves(call.shapes, call.profile):
             return self._lanes
         return self._general_lanes
+
+    def _room_for_large_input(self) -> transfer.WaitingRoom | None:
+        """For the first such input of the smallest usual call. Larger ones are copied in pieces."""
+        for tensor, shape in zip(self.inputs, self.usual_shapes[0], strict=True):
+            size = 0 if tensor.is_shape_tensor else math.prod(shape) * tensor.bytes_per_component
+            if transfer.ALONE_FROM <= size < transfer.PARALLEL_FROM:
+                return transfer.WaitingRoom(self._device, tensor.name, shape, tensor.dtype)
+        return None
+
+    def _wait(self, inputs: Any) -> Outputs | None:
+        if room := self._waiting_room:
+            return room.around(super()._wait, inputs)
+        return super()._wait(inputs)
 
     def _keep(self, call: Call) -> None:
         call.arrays = [transfer.kept(self._device, array) for array in call.arrays]
@@ -273,15 +282,7 @@ class TensorRTEngine(LoadedEngine):
             super().close()
             with self._device, cuda.exclusive:
                 del self._native, self._kernels
-
-
-def _merges_images(manifest: Manifest | None) -> bool:
-    """Or any rows that are as large."""
-    if not (manifest and manifest.batching and manifest.batching.rows):
-        return False
-    shapes = manifest.batching.sizes[0]
-    rows = (math.prod(shapes[t.name][1:]) * np.dtype(t.dtype).itemsize for t in manifest.inputs)
-    return max(rows) >= transfer.ALONE_FROM // 2
+            self._waiting_room = None
 
 
 def _borrowed(stream: Any) -> cuda.Stream | None:

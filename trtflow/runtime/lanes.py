@@ -60,32 +60,33 @@ class Lanes:
         self._bytes = self._idle = 0
         self._closed = False
 
-    def join(self, check: Check, inputs: Any) -> Outputs | None:
-        """If the lanes are busy and the inputs are NumPy's, leave even their checks to a lane.
-
-        A thread that has just woken runs Python several times slower than one that is at work, and
-        with many callers that limits the rate. None means that the caller must go on by itself.
-        """
+    def would_queue(self, inputs: Any) -> bool:
+        """Whether the lanes are busy, and these inputs are NumPy's."""
         if self._free and not self._arrivals:
-            return None
-        for array in inputs.values() if type(inputs) is dict else (inputs,):
+            return False
+        for array in inputs.values() if type(inputs) is dict else (inputs,):  # noqa: SIM110
             if type(array) is not np.ndarray:
-                return None
-        return self._wait(check, inputs)
+                return False
+        return True
 
     def run(self, start: Start, call: Call) -> Outputs:
         with self._lock:
             if is_first := self._free > 0 and not (self._queue or self._arrivals):
                 self._free -= 1
         if not is_first:
-            outputs = self._wait(lambda _: (start, call), None)
+            outputs = self.wait(lambda _: (start, call), None)
             return start([call], True).finish()[0] if outputs is None else outputs
         try:
             return start([call], True).finish()[0]
         finally:
             self._leave()
 
-    def _wait(self, check: Check, inputs: Any) -> Outputs | None:
+    def wait(self, check: Check, inputs: Any) -> Outputs | None:
+        """Leave a call to a lane, with its checks. None means that the caller must run it.
+
+        A thread that has just woken runs Python several times slower than one that is at work. With
+        many callers, the little that each does here is what limits the rate.
+        """
         if threading.get_ident() in self._threads:  # a callback must not wait for its own thread
             return None
         reply = _Reply()

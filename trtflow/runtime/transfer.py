@@ -6,14 +6,16 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from trtflow.runtime import cuda
 from trtflow.system.worker import cores
 
+T = TypeVar("T")
 ALONE_FROM = 2**18  # below 256 KiB, inputs travel together
-_PARALLEL_FROM = 2**22  # below 4 MiB, waking threads costs more than they save
+PARALLEL_FROM = 2**22  # below 4 MiB, waking threads costs more than they save
 LEASE_FROM = 2**16  # below 64 KiB, a copy costs less than a lease
 _PIECE, _THREADS, _HEATS = 5 * 2**19, (4, 8), 7
 _MOST_LENT_BYTES, _MOST_LENT_OF_A_SIZE, _MOST_WAITING_OF_A_SIZE = 2**29, 16, 160
@@ -46,9 +48,9 @@ def upload(
     """With `borrow`, the source may be read until the stream has got this far."""
     address = source.__array_interface__["data"][0]
     direct = borrow and source.flags.c_contiguous
-    if direct and (source.nbytes < _PARALLEL_FROM or cuda.is_pinned(address)):
+    if direct and (source.nbytes < PARALLEL_FROM or cuda.is_pinned(address)):
         stream.upload(target, address, source.nbytes)  # the driver's own staging is quicker there
-    elif source.nbytes < _PARALLEL_FROM:
+    elif source.nbytes < PARALLEL_FROM:
         staging[...] = source
         stream.upload(target, staging.ctypes.data, source.nbytes)
     else:
@@ -71,14 +73,18 @@ def upload_rows(
 ) -> int:
     """As `upload`, for several arrays one after another. Gives the bytes that they fill."""
     row, rows = staging.strides[0], 0
-    if len(sources) > 1 and type(sources[0]) is not _PinnedCopy:
+    addresses = [kept_address(source) for source in sources]
+    if len(sources) > 1 and not any(addresses):
         rows = sum(map(len, sources))
         np.concatenate(sources, out=staging[:rows])
         stream.upload(target, staging.ctypes.data, rows * row)
         return rows * row
-    for source in sources:
-        part = staging[rows : rows + len(source)]
-        upload(device, stream, target + rows * row, part, source, borrow)
+    for source, address in zip(sources, addresses, strict=True):
+        if address:
+            stream.upload(target + rows * row, address, source.nbytes)
+        else:
+            part = staging[rows : rows + len(source)]
+            upload(device, stream, target + rows * row, part, source, borrow)
         rows += len(source)
     return rows * row
 
@@ -152,6 +158,8 @@ def _upload_in_pieces(
 class _Lease:
     """The base of arrays that sit in pinned memory. The last of them gives it back."""
 
+    kept_address = 0
+
     def __init__(self, block: cuda.Pinned, home: list[cuda.Pinned]) -> None:
         self._block, self._home = block, home
         self.__array_interface__ = {
@@ -169,18 +177,43 @@ _idle: defaultdict[int, list[cuda.Pinned]] = defaultdict(list)
 _made: defaultdict[int, int] = defaultdict(int)
 
 
-class _PinnedCopy(np.ndarray):
-    """It goes to the GPU as it is."""
-
-
 def kept(device: cuda.Device, array: np.ndarray) -> np.ndarray:
     """A copy of an input that waits. A large one is pinned, and so needs no further copy."""
     is_large = array.nbytes >= ALONE_FROM
     if not (lent := is_large and lease(device, array.nbytes, _MOST_WAITING_OF_A_SIZE)):
         return array.copy()
-    copy = _PinnedCopy(array.shape, array.dtype, lent[0])
+    cast(_Lease, lent[0].base).kept_address = lent[1]
+    copy = np.ndarray(array.shape, array.dtype, lent[0])
     copy[...] = array
     return copy
+
+
+def kept_address(array: np.ndarray) -> int:
+    """Where an array that `kept` pinned is; 0 for any other."""
+    owner = array.base.base if type(array.base) is np.ndarray else None
+    return owner.kept_address if type(owner) is _Lease else 0
+
+
+class WaitingRoom:
+    """Pinned copies of the usual large input, which blocked callers fill while they wait anyway."""
+
+    def __init__(self, device: cuda.Device, name: str, shape: tuple[int, ...], dtype: str) -> None:
+        self._device, self._name, self._shape, self._dtype = device, name, shape, np.dtype(dtype)
+        self._idle: list[np.ndarray] = []
+
+    def around(self, wait: Callable[[Any], T], inputs: Any) -> T:
+        is_named = type(inputs) is dict
+        array = inputs.get(self._name) if is_named else inputs
+        if array is None or array.shape != self._shape or array.dtype != self._dtype:
+            return wait(inputs)
+        try:
+            copy = self._idle.pop()
+            copy[...] = array
+        except IndexError:
+            copy = kept(self._device, array)
+        outputs = wait(inputs | {self._name: copy} if is_named else copy)
+        self._idle.append(copy)  # not after an error: an interrupted call may still be run
+        return outputs
 
 
 def lease(

@@ -43,7 +43,7 @@ def choose_sizes(profiles: Profiles, length: Length | None, most: int) -> list[d
     """The shapes of one-shape profiles, and up to `most` more. Other dimensions stay at opt."""
     ranged = sum(not profile.is_one_shape for profile in profiles)
     sizes: list[dict[str, Shape]] = []
-    for profile in profiles:
+    for profile in (each for each in profiles if most or each.is_one_shape):
         for rows, tokens in _grid(profile, length, max(most // max(ranged, 1), 1)):
             shapes = resized(profile.at("opt"), length, rows, tokens)
             if shapes not in sizes and profile.holds(shapes) and _is_modest(shapes, rows, tokens):

@@ -15,8 +15,8 @@ def batching(
     *,
     max_sizes: Annotated[
         int,
-        Field(ge=1, le=64),
-        "How many sizes calls may be padded up to. Each takes time to build.",
+        Field(ge=0, le=64),
+        "How many sizes to add for calls to be padded up to. Each takes time to build.",
     ] = 12,
 ) -> Batching | None:
     """Test whether calls can be padded and merged, and choose the sizes that they are padded to."""

@@ -26,7 +26,7 @@ def build(
     may_cut = settings.partition.enabled and backend.can_partition
     every = profiles
     if batching and backend.compiles_at_load(backend.library):
-        every = _with_sizes(profiles, batching)
+        every = _with_sizes(profiles, batching.within(profiles))
 
     def make(folder: Path) -> Plan:
         try:

@@ -62,6 +62,6 @@ def serialize(
         data=data.origin if data else None,
         partition=plan.partition,
         sealed=sealed,
-        batching=batching,
+        batching=batching and batching.within(plan.profiles),
     )
     return copy_engine(Engine(path, manifest), context.folder / backends.file_name(manifest))

@@ -5,9 +5,20 @@ from typing import Annotated
 from pydantic import Field
 
 from trtflow import backends
-from trtflow.artifacts import Context, Description, Model, Network, Plan, Profiles, Recipe, Settings
+from trtflow.artifacts import (
+    Batching,
+    Context,
+    Description,
+    Model,
+    Network,
+    Plan,
+    Profiles,
+    Recipe,
+    Settings,
+)
 from trtflow.config.precisions import FP32, PrecisionName
 from trtflow.entry.job import Job
+from trtflow.entry.yaml_files import merge
 from trtflow.flow.runner import Invocation, Revision
 from trtflow.flow.typed import Size
 from trtflow.graph.facts import PRODUCTS
@@ -99,6 +110,8 @@ def tune(
         trials.close()
     trial = winner.trial
     config = configs.to_build(trial.candidate)
+    if max_size:  # the engine that is built must be the one that was held to the limit
+        config = merge(config, {"stages": stages.placed(Batching, {"max_sizes": 0})})
     context.data_part = "holdout"
     assert trial.result.profiles is not None
     return (
