@@ -47,6 +47,11 @@ def test_independent_rows_get_a_few_sizes():
         "m = ReduceMean(x, zero)\n t = Mul(m, faint)\n y = Add(x, t)",
         "m = ReduceMean(x, zero)\n t = Mul(m, nought)\n y = Add(x, t)",  # only a NaN shows it
         "y = CumSum(x, zero)",
+        "m = ReduceMax<keepdims=0>(x)\n c = Greater(m, huge)\n n = Neg(x)\n y = Where(c, n, x)",
+        "t = Transpose(x)\n p = MatMul(x, t)\n m = ReduceMax(p, one)\n c = Equal(m, huge)\n"
+        " n = Neg(x)\n y = Where(c, n, x)",
+        f"{SIZE}\n n = Squeeze(s)\n r = Range(start, n, step)\n u = Unsqueeze(r, one)\n"
+        " d = Sub(u, eleven)\n c = Cast<to=9>(d)\n neg = Neg(x)\n y = Where(c, x, neg)",
         f"{SIZE}\n n = Cast<to=1>(s)\n y = Div(x, n)",
         f"{SIZE}\n c = Equal(s, eleven)\n {BRANCH}",
         f"{SIZE}\n a = Greater(s, eleven)\n b = Less(s, fourteen)\n c = And(a, b)\n {BRANCH}",
@@ -104,6 +109,31 @@ def test_a_length_is_padded_only_if_its_mask_hides_the_padding():
     assert {shapes["ids"][1] for shapes in found.sizes} == {16}
     alone = batching(graphs.embedding(), "+dims.batch=1", TEXT[1])
     assert alone.length and not alone.rows
+
+
+def test_a_rare_token_that_is_averaged_without_the_mask_keeps_the_length():
+    model = graphs.write(
+        """(int64[batch,length] ids, int64[batch,length] mask) => (float[batch,1] y) {
+            e = Gather(table, ids)
+            m = Cast<to=1>(mask)
+            kept = Mul(e, m)
+            total = ReduceSum(kept, axis)
+            is = Equal(ids, separator)
+            f = Cast<to=1>(is)
+            share = ReduceMean(f, axis)
+            y = Add(total, share) }""",
+        table=noise(30000),
+        axis=[1],
+        separator=102,
+    )
+    assert not batching(model, *TEXT).length
+
+
+def test_no_size_has_huge_outputs():
+    model = graphs.write(
+        "(float[batch,1] x) => (float[batch,?] y) { y = Tile(x, n) }", n=[1, 2**22 + 1]
+    )
+    assert [shapes["x"][0] for shapes in batching(model, RANGE).sizes] == [1, 2, 4, 8]
 
 
 def test_the_sizes_are_built_behind_the_profiles_that_were_given():

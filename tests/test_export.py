@@ -63,4 +63,6 @@ def test_the_python_backend_takes_requests_of_any_length_together():
     built = run("pipeline=build", graphs.embedding(), RANGE, "+dims.length=[1,4,8]")
     manifest = replace(open_engine(built.folder).manifest, library=Library("rtx", "1.6"))
     config = parsed(triton.config(manifest, "m"))
+    unnamed = tuple(replace(each, dims=(None,) * 3) for each in manifest.outputs)
+    assert parsed(triton.config(replace(manifest, outputs=unnamed), "m")) == config
     assert config.HasField("dynamic_batching") and config.input[0].allow_ragged_batch

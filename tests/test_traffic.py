@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import json
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -149,9 +151,9 @@ def test_a_bad_input_fails_only_its_own_call():
         futures, counts = together(engine, requests)
         got = []
         with pytest.raises(trtflow.TrtflowError, match="999"):
-            got.extend(engine.map(requests[:2]))
+            got.extend(engine.map([requests[0], *requests[:2]]))
     assert counts[0] == 2 and is_right(futures[0].result(), requests[0])
-    assert len(got) == 1 and is_right(got[0], requests[0])
+    assert len(got) == 2 and is_right(got[1], requests[0])
     for future, message in zip(futures[1:], ("999", "outside", "missing"), strict=True):
         assert message in str(future.exception())
 
@@ -174,14 +176,15 @@ def test_the_queue_is_bounded_and_closing_ends_every_waiting_call(build):
     with ThreadPoolExecutor(2) as pool:
         engine = trtflow.load(build(graphs.dense(), RANGE), max_queue=2)
         gate = Gate(engine)
-        gate.fill(engine, x)
+        running = gate.fill(engine, x)
         waiting = [engine.submit(x), engine.submit(x), pool.submit(engine, x)]
         assert soon(lambda: len(gate.lanes._arrivals) == 1) and waiting[0].cancel()
         blocked = pool.submit(engine.submit, x)
         time.sleep(0.1)
         assert not blocked.done()
+        threading.Timer(0.1, gate.open).start()
         engine.close()
-        gate.open()
+        assert all(future.done() for future in running)
         for future in (*waiting[1:], blocked.result(10), engine.submit(x)):
             assert "closed" in str(future.exception(10))
 
@@ -202,6 +205,33 @@ def test_submit_copies_its_input_and_serves_asyncio_and_callbacks(build):
         for x in requests:
             engine.submit(x).add_done_callback(lambda _, x=x: again.append(engine(x)))
         assert soon(lambda: len(again) == len(requests))
+
+
+def test_a_slow_callback_does_not_hold_up_a_caller_in_its_batch(build):
+    x, may_end = noise(1, 32), threading.Event()
+    with trtflow.load(build(graphs.dense(), RANGE)) as engine, ThreadPoolExecutor(1) as pool:
+        gate = Gate(engine)
+        gate.fill(engine, x)
+        engine.submit(x).add_done_callback(lambda _: may_end.wait(10))
+        blocked = pool.submit(engine, x)
+        assert soon(lambda: gate.lanes._arrivals)
+        gate.open()
+        assert is_right(blocked.result(5), x)
+        may_end.set()
+
+
+def test_a_forked_child_has_a_queue_of_its_own():
+    path = run("pipeline=build", "backend=onnxruntime", graphs.dense(), RANGE).engine.path
+    script = f"""
+import os, numpy, trtflow
+engine, x = trtflow.load({str(path)!r}), numpy.ones((1, 32), "float32")
+engine.submit(x).result()
+if not os.fork():
+    print(engine.submit(x).result(10)["y"].shape, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "(1, 24)\n"
 
 
 def test_an_engine_that_is_dropped_ends_its_threads(build):
@@ -234,8 +264,8 @@ def test_map_does_not_hold_back_a_slow_source(build):
             yield noise(1, 32)
 
     with trtflow.load(build(graphs.dense(), RANGE)) as engine:
-        next(engine.map(camera()))
-    assert len(asked) <= 3
+        for count, _ in zip(range(1, 4), engine.map(camera()), strict=False):
+            assert len(asked) <= count + 1
 
 
 def test_every_thread_gets_its_own_answer(build):

@@ -120,7 +120,7 @@ def test_fails_with_the_closest_when_nothing_meets_the_budget():
 
 @pytest.mark.gpu
 def test_a_size_limit_gives_up_the_one_shape_profiles():
-    plain = run("precision=fp16")
+    plain = run("precision=fp16", "~stages.batching")
     result = run(
         *TUNE,
         "dims.batch=[1,8,32]",
@@ -128,6 +128,7 @@ def test_a_size_limit_gives_up_the_one_shape_profiles():
         f"tune.max_size={plain.engine.bytes + 999}",
     )
     assert len(open_engine(result.folder).profiles) == 1
+    assert result.engine.bytes <= plain.engine.bytes + 999
 
 
 def test_blame_finds_the_worst_of_many_in_few_measurements():

@@ -16,6 +16,7 @@ from trtflow.system.errors import TrtflowError
 
 _TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bool": "BOOL"}
 _TYPES |= {f"{u}int{bits}": f"{u}int{bits}".upper() for u in ("", "u") for bits in (8, 16, 32, 64)}
+_BATCHER = "dynamic_batching { }"
 _MODEL_PY = '''\
 """Runs the engine in this folder through trtflow's runtime, which is here too."""
 
@@ -97,6 +98,8 @@ def export(engine: Engine, repository: Path, name: str) -> dict[str, str]:
     finally:
         shutil.rmtree(staged, ignore_errors=True)
     facts = {"model": str(version), "Triton backend": backend, "needs": str(manifest.library)}
+    obstacle = _obstacle_to_batching(manifest) or "the repository's config has none"
+    facts["dynamic batching"] = "on" if text.endswith(_BATCHER + "\n") else f"off: {obstacle}"
     if backend == "python":
         facts["in Triton's Python"] = shlex.join(
             ["pip", "install", "-r", str(version / "requirements.txt")]
@@ -106,8 +109,10 @@ def export(engine: Engine, repository: Path, name: str) -> dict[str, str]:
 
 def config(manifest: Manifest, name: str) -> str:
     backend = backend_for(manifest)
-    merges = bool(manifest.batching and manifest.batching.rows)
-    batch = _max_batch(manifest) if merges or backend != "python" else 0
+    merges = not _obstacle_to_batching(manifest)
+    batch = (
+        _max_batch(manifest) if merges or (backend != "python" and _names_batch(manifest)) else 0
+    )
     lines = [f"name: {_quoted(name)}", f'backend: "{backend}"', f"max_batch_size: {batch}"]
     for tensor in manifest.inputs:
         # The Python backend gets each request as it came, so their lengths may differ.
@@ -119,21 +124,31 @@ def config(manifest: Manifest, name: str) -> str:
     if backend == "tensorrt":
         group += f" profile: {json.dumps([str(index) for index in range(len(manifest.profiles))])}"
     lines.append(f"instance_group {{ {group} }}")
-    if batch and merges:
-        lines.append("dynamic_batching { }")
+    if merges:
+        lines.append(_BATCHER)
     return "\n".join(lines) + "\n"
 
 
+def _obstacle_to_batching(manifest: Manifest) -> str | None:
+    if not (manifest.batching and manifest.batching.rows):
+        return "its rows have not been shown to be independent"
+    if not _max_batch(manifest):
+        return "that takes a batch from 1 up in every profile, and another axis in every tensor"
+    return None
+
+
+def _names_batch(manifest: Manifest) -> bool:
+    leading = {tensor.dims[0] for tensor in (*manifest.inputs, *manifest.outputs)}
+    return len(leading) == 1 and "batch" in str(leading.pop()).lower()
+
+
 def _max_batch(manifest: Manifest) -> int:
-    """Triton knows a batch only if all tensors lead with one dimension that takes any size."""
-    tensors = (*manifest.inputs, *manifest.outputs)
-    leading = {tensor.dims[0] for tensor in tensors}
-    if None in leading or len(leading) > 1 or any(len(tensor.shape) < 2 for tensor in tensors):
+    """For an engine whose tensors all lead with the batch; 0 if Triton can't take it as one."""
+    if any(len(tensor.shape) < 2 for tensor in (*manifest.inputs, *manifest.outputs)):
         return 0
     ranges = [profile.ranges[0] for profile in manifest.profiles]
     most = max(each.max[0] for each in ranges)
-    whole = all(each.min[0] <= 1 and each.max[0] == most for each in ranges)
-    return most if whole and "batch" in str(leading.pop()).lower() else 0
+    return most if all(each.min[0] <= 1 and each.max[0] == most for each in ranges) else 0
 
 
 def _tensor(tensor: Tensor, backend: str, batch: int) -> str:

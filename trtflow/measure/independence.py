@@ -1,6 +1,7 @@
 """Testing on the original model that padding and merging calls changes no answer."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,11 +11,12 @@ import numpy as np
 from trtflow.artifacts import Batching, Context, Corner, Length, Shape, spell_shapes
 from trtflow.config.precisions import FP32
 from trtflow.graph.cached import facts_of
+from trtflow.graph.row_sizes import first_across_rows
 from trtflow.measure.reference import Reference
 from trtflow.runtime.padding import crop, extent, fill, resized
 from trtflow.samples.cases import Cases
 from trtflow.samples.data import Arrays
-from trtflow.samples.sizes import choose_sizes, masked_length
+from trtflow.samples.sizes import MOST_VALUES, choose_sizes, masked_length
 from trtflow.system.errors import CannotRun
 
 # Of an output's largest value. At another size, ONNX Runtime adds up in another order.
@@ -33,25 +35,25 @@ def find_batching(cases: Cases, most_sizes: int, context: Context) -> Batching:
     if hazard := facts_of(cases.model.path, context).row_hazard:
         return Batching(obstacle=hazard)
     tests, obstacle = _Tests(cases, context), None
-    length = masked_length(cases.inputs, cases.domains, cases.profiles)
-    sizes = choose_sizes(cases.profiles, length, most_sizes)
-    if length and sizes:
+    if length := masked_length(cases.inputs, cases.domains, cases.profiles):
         try:
-            length = tests.length(length, sizes)
+            sizes = tests.modest(choose_sizes(cases.profiles, length, most_sizes), length)
+            length = tests.length(length, sizes) if sizes else None
         except (_Obstacle, CannotRun) as found:
             length, obstacle = None, str(found)
-            sizes = choose_sizes(cases.profiles, None, most_sizes)
-    rows = len({extent(shapes, None)[0] for shapes in sizes}) > 1
     try:
-        if rows:
+        if not length:
+            sizes = choose_sizes(cases.profiles, None, most_sizes)
+            sizes = tests.modest(sizes, None) if len(sizes) > 1 else []
+        if rows := len({extent(shapes, None)[0] for shapes in sizes}) > 1:
             tests.rows(length, sizes)
     except (_Obstacle, CannotRun) as found:
         return Batching(obstacle=str(found))
     if sizes and (rows or length):
         return Batching(rows, length, tuple(sizes), obstacle)
-    return Batching(
-        obstacle=obstacle or "neither the batch nor a masked length has sizes to pad to"
-    )
+    if most_sizes < 2:
+        obstacle = f"batching.max_sizes is {most_sizes}"
+    return Batching(obstacle=obstacle or "neither the batch nor a masked length varies")
 
 
 class _Tests:
@@ -66,12 +68,33 @@ class _Tests:
         self._tests_sizes = bool(self._named or facts.operators.keys() & {"If", "Mod"})
 
     def _sample(self, shapes: dict[str, Shape], draw: int = 0) -> Arrays:
-        return self._cases.varied(Corner(0, "", shapes), draw).inputs
+        """With some of the integers that the graph looks for, such as a separator's id."""
+        inputs, random = (
+            self._cases.varied(Corner(0, "", shapes), draw).inputs,
+            np.random.default_rng(draw),
+        )
+        for name, domain in self._cases.domains.items():
+            named = [int(n) for n in domain.compared if domain.low <= n < domain.high]
+            if named and domain.kind == "integer":
+                array = inputs[name]
+                planted = random.choice(named, array.shape).astype(array.dtype)
+                inputs = inputs | {name: np.where(random.random(array.shape) < 0.2, planted, array)}
+        return inputs
+
+    def modest(
+        self, sizes: list[dict[str, Shape]], length: Length | None
+    ) -> list[dict[str, Shape]]:
+        """Without those whose outputs would be huge, as a language model's scores soon are."""
+        if not sizes:
+            return sizes
+        values = sum(array.size for array in self._run(self._sample(sizes[0])).values())
+        each = values / math.prod(extent(sizes[0], length))
+        return [s for s in sizes if each * math.prod(extent(s, length)) <= MOST_VALUES]
 
     def _run(self, inputs: Arrays) -> Arrays:
         shapes = {name: array.shape for name, array in inputs.items()}
         self._context.progress(spell_shapes(shapes))
-        outputs = self._reference.run(inputs)
+        outputs = self._reference.compute(inputs)
         for name, array in outputs.items():
             if array.shape[:1] != (extent(shapes, None)[0],):
                 raise _Obstacle(f'"{name}" does not have the batch as its first axis')
@@ -92,10 +115,14 @@ class _Tests:
         self, got: Arrays, right: Arrays, when: str, *, exactly: bool = False
     ) -> None:
         for name, array in right.items():
-            wide, other = np.asarray(array, np.float64), np.asarray(got[name], np.float64)
+            other = got[name]
+            if array.shape == other.shape and np.array_equal(array, other):
+                continue
             rounds = not exactly and array.dtype.kind not in "iub"
-            margin = self._rounding * _typical_peak(wide) if rounds else 0
-            if wide.shape != other.shape or not np.allclose(other, wide, 0, margin, equal_nan=True):
+            margin = self._rounding * _typical_peak(array) if rounds else 0
+            if array.shape != other.shape or not np.allclose(
+                other, array, 0, margin, equal_nan=True
+            ):
                 raise _Obstacle(f'"{name}" changes with {when}')
 
     def rows(self, length: Length | None, sizes: list[dict[str, Shape]]) -> None:
@@ -119,11 +146,19 @@ class _Tests:
             last = slice(most - count, most)
             when = f"the other rows or their number, between a batch of {count} and one of {most}"
             self._require_same(self._run(_rows(inputs, last)), _rows(right, last), when)
-        few = _rows(inputs, slice(max(self._lowest(None, 0), 3)))
-        seen = [right, *self._beside_other_rows(few)]
-        for name in right:  # an output that never changes shows nothing
-            if len({row.tobytes() for outputs in seen for row in outputs[name]}) == 1:
-                raise _Obstacle(f'"{name}" is the same for every sample that was tried')
+        moved = self._run({name: np.roll(array, 1, 0) for name, array in inputs.items()})
+        rolled = {name: np.roll(array, 1, 0) for name, array in right.items()}
+        self._require_same(moved, rolled, "a row's place in the batch")
+        count = min(max(self._lowest(None, 0), 2), most - 1)
+        few, more = (_rows(inputs, slice(rows)) for rows in (count, count + 1))
+        seen = [right, *self._beside_other_rows(more)]
+        path, scratch = self._cases.model.path, self._context.cache.new_folder()
+        if node := first_across_rows(path, few, more, scratch):
+            raise _Obstacle(f"the {node} works across rows")
+        if not any(_varies(outputs[name] for outputs in seen) for name in right):
+            raise _Obstacle(
+                "the outputs are the same for every sample that was tried. Give real ones:  data=FILE"
+            )
 
     def _beside_other_rows(self, inputs: Arrays) -> Iterator[Arrays]:
         """The first or the last row stays, and must give the very same bits."""
@@ -151,8 +186,9 @@ class _Tests:
         tried = {*self._to_try(low, longest), *padded[:-1], *(size - 1 for size in padded)}
         found = None
         for tokens in sorted(size for size in tried if size >= low):
-            # A merged call can be padded to any of the sizes; the nearest and the longest are tried.
-            targets = {next(size for size in padded if size > tokens), longest}
+            targets = {next(size for size in padded if size > tokens)}
+            if tokens in (low + 2, padded[0] - 1):  # beside a longer call, it is padded further
+                targets.add(longest)
             for inputs in self._masked(resized(sizes[0], length, rows, tokens), length.mask):
                 right = self._run(inputs)
                 for target in sorted(targets):
@@ -179,10 +215,22 @@ def _filled_with(value: float, inputs: Arrays) -> Arrays:
     return {n: np.full_like(a, value) if a.dtype.kind == "f" else a for n, a in inputs.items()}
 
 
+def _varies(batches: Iterable[np.ndarray]) -> bool:
+    first, *others = itertools.chain.from_iterable(batches)
+    return any(row.tobytes() != first.tobytes() for row in others)
+
+
 def _typical_peak(values: np.ndarray) -> float:
     """The largest value, but for a few huge ones, such as a masked score."""
     sizes = np.abs(values[np.isfinite(values)])
-    return min(sizes.max(), 100 * float(np.percentile(sizes, 25)) + 1) if sizes.size else 0.0
+    return (
+        min(
+            float(sizes.max()),
+            100 * float(np.percentile(sizes[:: sizes.size // 10**5 + 1], 25)) + 1,
+        )
+        if sizes.size
+        else 0.0
+    )
 
 
 def _rows(arrays: Arrays, rows: slice) -> Arrays:

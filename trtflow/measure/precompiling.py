@@ -19,7 +19,9 @@ _SECONDS_TO_START = 3  # a worker, up to its first kernel
 _BYTES_A_WORKER = 2**31  # on the host and on the GPU, besides the plan
 
 
-def compile_kernels(engine: Engine, machine: Machine, device: Gpu, context: Context) -> bytes:
+def compile_kernels(
+    engine: Engine, machine: Machine, device: Gpu, context: Context
+) -> bytes | None:
     """Workers are processes, since TensorRT-RTX 1.6 compiles a profile under Python's lock."""
     with ExitStack() as stack:
         loaded = cast(TensorRTEngine, stack.enter_context(open_engine(engine, machine)))
@@ -42,9 +44,7 @@ def compile_kernels(engine: Engine, machine: Machine, device: Gpu, context: Cont
             for compiled in pool.map(share, range(len(workers))):
                 loaded.add_kernels(compiled)
         loaded.prepare(callers=1)
-        if (kernels := loaded.kernels()) is None:
-            raise loaded.native.api.failure("TensorRT does not give out the compiled kernels")
-        return kernels
+        return loaded.kernels()
 
 
 def _most_workers(engine: Engine, device: Gpu) -> int:

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtflow.artifacts import Context, Model, spell_shapes
@@ -45,17 +44,18 @@ class Reference:
         """Why ONNX Runtime can't load the model."""
         return self._session if isinstance(self._session, str) else None
 
+    def compute(self, inputs: Arrays) -> Arrays:
+        if isinstance(self._session, str):
+            raise CannotRun(self._session)
+        return self._session(inputs)
+
     def run(self, inputs: Arrays) -> Arrays:
         """Cached, so that the variants of a sweep compute it once."""
-
-        def compute(_: Path) -> Arrays:
-            if isinstance(self._session, str):
-                raise CannotRun(self._session)
-            return self._session(inputs)
-
         model = self._model
         reads = [model.path, *(model.path.parent / name for name in model.weights)]
-        return self._context.cached((model.sha256, inputs, versions()), compute, reads=reads)
+        return self._context.cached(
+            (model.sha256, inputs, versions()), lambda _: self.compute(inputs), reads=reads
+        )
 
     def __call__(self, case: Case) -> tuple[Case, Arrays | None]:
         """The case or its fallback, with its outputs.

@@ -6,10 +6,18 @@ from pathlib import Path
 
 from rich.table import Table
 
-from trtflow.artifacts import Batching, Benchmark, Conversion, Description, Validation, spell_shapes
+from trtflow.artifacts import (
+    Batching,
+    Benchmark,
+    Conversion,
+    Description,
+    Profile,
+    Validation,
+    spell_shapes,
+)
 from trtflow.records.result import SWEEP_FILE, Result
 from trtflow.report.terminal import STYLES, console, mlflow_lines, ms, resume_command, table
-from trtflow.runtime.padding import extent
+from trtflow.runtime.padding import extent, resized
 from trtflow.system.errors import listed
 
 KEPT_HIGHER = "kept higher: "
@@ -22,7 +30,7 @@ def summarize(result: Result) -> None:
         *_description(result.description),
         *_conversion(result.conversion),
         *_partition(result),
-        *_batching(result.batching),
+        *_batching(result.batching, result.profiles or ()),
         *_validation(result.validation),
         *_benchmark(result.benchmark, with_layers=not result.partition),
     ):
@@ -136,7 +144,7 @@ def _partition(result: Result) -> Iterable[Table]:
         yield table(("runs on", "nodes", "count", "of the time"), rows, right_from=2)
 
 
-def _batching(batching: Batching | None) -> Iterable[str]:
+def _batching(batching: Batching | None, profiles: Iterable[Profile]) -> Iterable[str]:
     if not batching:
         return
     lines = []
@@ -149,6 +157,8 @@ def _batching(batching: Batching | None) -> Iterable[str]:
         )
         sizes = [f"batch {rows}"] if batching.rows else []
         sizes += [f"length {lengths}"] if batching.length else []
+        rest = [resized(p.at(c), batching.length, 0, 0) for p in profiles for c in ("min", "max")]
+        sizes += ["only with the other dimensions at opt"] if rest[::2] != rest[1::2] else []
         merged = " and merged" if batching.rows else ""
         lines.append(f"calls can be padded{merged}: {'; '.join(sizes)}")
     if batching.obstacle:

@@ -6,6 +6,7 @@ is whatever has gathered by the time that a lane comes free.
 
 import itertools
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -17,6 +18,7 @@ import numpy as np
 from trtflow.runtime.calls import Call, Start, company, outcomes
 from trtflow.runtime.padding import Outputs
 from trtflow.system.errors import TrtflowError
+from trtflow.system.worker import forget_after_fork
 
 Check = Callable[[Any], tuple[Start, Call] | None]
 """From inputs to a call; None if it is not for these lanes."""
@@ -51,14 +53,19 @@ class _Waiting(NamedTuple):
 
 class Lanes:
     def __init__(self, count: int, max_queue: int) -> None:
-        self._free, self._max_queue = count, max_queue
+        self._count, self._max_queue, self._closed = count, max_queue, False
+        self._begin()
+        _all.add(self)
+
+    def _begin(self) -> None:
+        """Again in a forked child, which has none of its parent's threads."""
+        self._free = self._count
         self._lock = threading.Lock()
         self._work, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
         self._arrivals: deque[tuple[Check, Any, _Reply]] = deque()  # blocked, and not yet checked
         self._queue: dict[Call, _Waiting] = {}
         self._threads: dict[int | None, threading.Thread] = {}
         self._bytes = self._idle = 0
-        self._closed = False
 
     def would_queue(self, inputs: Any) -> bool:
         """Whether the lanes are busy, and these inputs are NumPy's."""
@@ -94,7 +101,7 @@ class Lanes:
         done.acquire()
         self._arrivals.append((check, inputs, reply))
         if self._closed:
-            self.close()
+            self._end_waiting()
         elif self._free:  # a lane that comes free after this test will see the call
             with self._lock:
                 self._wake()
@@ -168,11 +175,11 @@ class Lanes:
             batch = {c: w for c, w in batch.items() if w.reply.set_running_or_notify_cancel()}
             ended = outcomes(next(iter(batch.values())).start, list(batch)) if batch else ()
             replies = list(zip(batch.values(), ended, strict=True))
-            if any(type(waiting.reply) is not _Reply for waiting in batch.values()):
-                return replies
-            _deliver(replies)
+            _deliver(each for each in replies if type(each[0].reply) is _Reply)
+            if futures := [each for each in replies if type(each[0].reply) is not _Reply]:
+                return futures
         if self._closed:
-            self.close()
+            self._end_waiting()
         return []
 
     def _check_arrivals(self) -> dict[Call, _Waiting]:
@@ -203,7 +210,13 @@ class Lanes:
         return batch
 
     def close(self) -> None:
-        """Batches that run will finish; every call that waits ends with an error."""
+        """Ends every waiting call with an error, and waits for the batches of its own threads."""
+        self._end_waiting()
+        if threading.get_ident() not in self._threads:
+            for thread in list(self._threads.values()):
+                thread.join()  # if Python ended first, a thread in native code would abort it
+
+    def _end_waiting(self) -> None:
         with self._lock:
             self._closed, ended = True, list(self._queue.values())
             self._queue.clear()
@@ -214,6 +227,15 @@ class Lanes:
             while True:
                 self._arrivals.popleft()[2].set_exception(_closed())
         _deliver((each, _closed()) for each in ended if each.reply.set_running_or_notify_cancel())
+
+
+def _begin_all() -> None:
+    for lanes in _all:
+        lanes._begin()
+
+
+_all: weakref.WeakSet[Lanes] = weakref.WeakSet()
+forget_after_fork(_begin_all)
 
 
 def _deliver(replies: Iterable[tuple[_Waiting, Outputs | Exception]]) -> None:

@@ -25,6 +25,7 @@ class Mapper:
         self._read: list[Call] = []
         self._flying: deque[tuple[Sequence[Call], Started]] = deque()
         self._ended: dict[Call, Outputs | Exception] = {}
+        self._has_begun = False
         self._rows_ahead = 0  # known once a batch has shown how large its outputs are
 
     def run(self, calls: Iterable[Call]) -> Iterator[Outputs]:
@@ -49,7 +50,9 @@ class Mapper:
                 started.abandon()
 
     def _read_ahead(self, source: Iterator[Call]) -> None:
-        deadline, rows = time.perf_counter() + _MOST_SECONDS, 0
+        # The first batch goes at once: nothing shows yet that the source is quick.
+        deadline, rows = time.perf_counter() + _MOST_SECONDS if self._has_begun else 0, 0
+        self._has_begun = True
         while True:
             self._order.append(call := next(source))
             if not (call.merges and (fit := call.fit) and 2 * fit.rows <= fit.family.most_rows):

@@ -9,7 +9,7 @@ from trtflow.graph.facts import Domain
 from trtflow.runtime.padding import extent, resized
 
 # Larger calls fill the GPU alone, and testing them on the CPU would take long.
-MOST_ROWS, _MOST_TOKENS, _MOST_VALUES = 256, 2**15, 2**26
+MOST_ROWS, _MOST_TOKENS, MOST_VALUES = 256, 2**15, 2**26
 _SHORTEST = 16  # shorter sentences take as long
 
 
@@ -54,7 +54,7 @@ def choose_sizes(profiles: Profiles, length: Length | None, most: int) -> list[d
 def _is_modest(shapes: Mapping[str, Shape], rows: int, tokens: int) -> bool:
     values = [math.prod(shape) for shape in shapes.values()]
     fits = rows <= MOST_ROWS and rows * tokens <= _MOST_TOKENS
-    return fits and min(values) > 0 and sum(values) <= _MOST_VALUES
+    return fits and min(values) > 0 and sum(values) <= MOST_VALUES
 
 
 def _grid(profile: Profile, length: Length | None, most: int) -> list[tuple[int, int]]:

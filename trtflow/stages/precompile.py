@@ -28,6 +28,8 @@ def precompile(engine: Engine, model: Model, settings: Settings, context: Contex
         with gpu.working(device):
             require_compiles(engine, cases, settings.machine, context)
             kernels = compile_kernels(engine, settings.machine, device, context)
+        if kernels is None:
+            raise Skipped("TensorRT gives out no kernels for this engine")
         if manifest.sealed and (cipher := cipher_for(settings.encryption)):
             cipher.encrypt(kernels, folder / "kernels")
         else:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trtflow.artifacts import Manifest, Tensor
-from trtflow.system.errors import InputError
+from trtflow.system.errors import CannotRun, InputError, TrtflowError
 
 
 def write_model(folder: Path, engine_name: str, manifest: Manifest, run_id: str) -> None:
@@ -76,18 +76,16 @@ class _Predictor:
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> dict[str, Any]:
         try:
             return self.engine(data)
-        except InputError as error:
+        except (InputError, CannotRun) as error:
             raise _for_the_client(error) from None
 
 
-def _for_the_client(error: InputError) -> Exception:
+def _for_the_client(error: TrtflowError) -> Exception:
     """MLflow's server hides the message of any error that is not its own."""
     from mlflow.exceptions import MlflowException
 
-    class BadInput(MlflowException, InputError):
-        pass
-
-    return BadInput.invalid_parameter_value(str(error))
+    both: Any = type(type(error).__name__, (MlflowException, type(error)), {})
+    return both.invalid_parameter_value(str(error))
 
 
 def _load_pyfunc(path: str) -> _Predictor:

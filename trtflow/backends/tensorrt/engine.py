@@ -120,9 +120,11 @@ class NativeEngine:
         native.nvtx_verbosity = self.api.trt.ProfilingVerbosity.NONE
         return ExecutionContext(self, native, held, strategy)
 
-    def layers(self) -> list[dict[str, Any]]:
-        """The inspector's record of each layer, where the engine was built with those."""
+    def layers(self, context: Any) -> list[dict[str, Any]]:
+        """The inspector's record of each layer in a context's profile, if the plan has those."""
+        context.nvtx_verbosity = self._engine.profiling_verbosity  # it limits the inspector too
         inspector = self._engine.create_engine_inspector()
+        inspector.execution_context = context
         text = inspector.get_engine_information(self.api.trt.LayerInformationFormat.JSON)
         return [layer for layer in json.loads(text)["Layers"] if isinstance(layer, dict)]
 
@@ -224,7 +226,7 @@ class ExecutionContext:
             layer["Name"]: re.findall(
                 r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f\[]|$)", layer.get("Metadata", "")
             )
-            for layer in self._engine.layers()
+            for layer in self._engine.layers(self._native)
         }
         return [
             Layer(name, tuple(dict.fromkeys(nodes.get(name, ()))), sorted(ms)[len(ms) // 2])
