@@ -19,6 +19,7 @@ from trtflow.runtime.padding import Outputs, Shapes, copied, fill
 
 ALIGNMENT = 256  # TensorRT's rule for a tensor's address
 _SECONDS_OF_A_COMPILATION = 0.1  # or more
+_MOST_PINNED_AHEAD = 2**26  # more is pinned only once a call needs it
 Addresses = tuple[int, ...]
 """Per input, where the caller's GPU array is, or 0 for the slot's own buffer."""
 
@@ -144,8 +145,9 @@ class Slot:
         """Run on zeros, so that kernels are compiled and memory is locked before a caller waits."""
         self.stream.zero(self._in.address, self.in_size)
         self.launch(self.stream)
-        self._stage()
-        self._landing.reserve(self.out_size)
+        if self.in_size + self.out_size <= _MOST_PINNED_AHEAD:
+            self._stage()
+            self._landing.reserve(self.out_size)
         self.stream.synchronize()
 
     def _wait(self) -> None:
@@ -309,17 +311,15 @@ class Slot:
         outputs, copies = {}, []
         for tensor in self._outputs:
             if tensor.on_host:
-                outputs[tensor.name] = self._on_host[tensor.name][
-                    slice(rows) if rows else ...
-                ].copy()
+                array = self._on_host[tensor.name]
+                outputs[tensor.name] = (array[:rows] if rows else array).copy()
                 continue
             shape, source = sources[tensor.name]
             shape = (rows, *shape[1:]) if rows else shape
             outputs[tensor.name], target = framework.empty(shape, tensor.dtype, self._device.index)
             copies.append((target, source, math.prod(shape) * tensor.bytes_per_component))
-        self._order(
-            owner, stream
-        )  # work on `owner` may still use the memory that was just given out
+        # Work on `owner` may still use the memory that was just given out.
+        self._order(owner, stream)
         for copy in copies:
             stream.copy(*copy)
         stream.record(self._done)
