@@ -18,7 +18,7 @@ ALONE_FROM = 2**18  # below 256 KiB, inputs travel together
 PARALLEL_FROM = 2**22  # below 4 MiB, waking threads costs more than they save
 LEASE_FROM = 2**16  # below 64 KiB, a copy costs less than a lease
 _PIECE, _THREADS, _HEATS = 5 * 2**19, (4, 8), 7
-_MOST_LENT_BYTES, _MOST_LENT_OF_A_SIZE, _MOST_WAITING_OF_A_SIZE = 2**29, 16, 160
+_MOST_LENT_BYTES, _MOST_LENT_OF_A_SIZE, _MOST_WAITING_OF_A_SIZE = 2**29, 16, 320
 
 Job = tuple[Callable[[], None], "queue.SimpleQueue[BaseException | None]"]
 _jobs: "queue.SimpleQueue[Job]" = queue.SimpleQueue()
