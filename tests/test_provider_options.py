@@ -180,3 +180,8 @@ def test_standard_tensorrts_settings(word):
         assert run(f"build.{word}").status == "verified" and Path("t.cache").exists() == (
             "timing" in word
         )
+
+
+def test_a_workspace_of_zero_is_no_limit():
+    result = run("pipeline=build", "+ort.trt_max_workspace_size=0", "~stages.batching")
+    assert "workspace" not in open_engine(result.folder).manifest.build

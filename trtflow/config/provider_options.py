@@ -86,6 +86,8 @@ def translate(given: Mapping[str, Any], current: Callable[[str], Any]) -> dict[s
             raise TrtflowError(f"ort.{name}=false contradicts precision={precision}.")
     if options.pop("trt_force_sequential_engine_build", None):
         want("trt_force_sequential_engine_build", 1)
+    if options.get("trt_max_workspace_size") == 0:  # to the provider, that is no limit
+        options["trt_max_workspace_size"] = None
     if table := options.get("trt_int8_calibration_table_name"):  # the provider looks in its cache
         options["trt_int8_calibration_table_name"] = str(
             Path(options.get("trt_engine_cache_path", "")) / table

@@ -7,9 +7,7 @@ from trtflow.system.errors import TrtflowError
 
 def weights_file(model: Path, name: str, size: int = 0) -> Path:
     path = model.parent / name
-    # A hub's cache links both the model and its weights into one other folder.
-    homes = (model.parent.resolve(), model.resolve().parent)
-    if not any(path.resolve().is_relative_to(home) for home in homes):
+    if not any(path.resolve().is_relative_to(home) for home in _homes(model)):
         raise TrtflowError(f'{model} takes weights from "{name}", which is outside its folder.')
     if not path.is_file():
         raise TrtflowError(f'{model} keeps its weights in "{name}", which is not beside it.')
@@ -17,6 +15,20 @@ def weights_file(model: Path, name: str, size: int = 0) -> Path:
     if path.stat().st_size < size:
         raise TrtflowError(f"{path} is cut short: {path.stat().st_size} of {size} bytes.")
     return path
+
+
+def _homes(model: Path) -> list[Path]:
+    """The folders that its weights may be in.
+
+    A hub's cache links a model and its weights into the repository's `blobs`. From there, large
+    files are linked on into the `blobs` that all repositories share.
+    """
+    homes = [model.parent.resolve(), model.resolve().parent]
+    if model.is_symlink():
+        homes.append(blobs := (model.parent / model.readlink()).parent.resolve())
+        if blobs.name == "blobs":
+            homes.append(blobs.parent.parent / "blobs")
+    return homes
 
 
 def refuse_lfs_pointer(path: Path) -> None:

@@ -15,6 +15,8 @@ from trtflow.system.errors import TrtflowError, describe
 if TYPE_CHECKING:  # its import would delay the start of MLflow's worker
     from trtflow.config.settings import Store
 
+_GRANTS_ACCESS = ("databricks", "uc:")  # registries whose files only they can give out
+
 
 def is_mlflow(uri: str) -> bool:
     return uri.startswith(("runs:/", "models:/", "mlflow-artifacts:/"))
@@ -49,7 +51,7 @@ def client(store: str, *, existing: bool = False) -> Any:
             sqlite_store.create(file, lambda new: MlflowClient(new, new))
         file = sqlite_store.follow_move(file, read_only=existing)
         uri = sqlite_store.for_sqlalchemy(file, store)
-    return MlflowClient(uri, uri)
+    return MlflowClient(uri)  # its registry is MLFLOW_REGISTRY_URI, or else the store's own
 
 
 @contextmanager
@@ -76,6 +78,18 @@ def _registered(client: Any, uri: str) -> tuple[Any, str] | None:
     return None
 
 
+def _logged_model(client: Any, uri: str) -> str | None:
+    """Where its files are, if a URI names one of MLflow 3's logged models, by id or by its run."""
+    if match := re.fullmatch(r"models:/(m-[^/@]+)(/.*)?", uri):
+        return f"{client.get_logged_model(match[1]).artifact_location}{match[2] or ''}"
+    if match := re.fullmatch(r"runs:/([^/]+)/([^/]+)(/.*)?", uri):
+        outputs = client.get_run(match[1]).outputs
+        for output in outputs.model_outputs if outputs else ():
+            if (model := client.get_logged_model(output.model_id)).name == match[2]:
+                return f"{model.artifact_location}{match[3] or ''}"
+    return None
+
+
 def fetch_mlflow(uri: str, folder: Path, store: str) -> Path:
     if re.fullmatch(r"models:/(?!m-)[^/@]*/?", uri):
         raise TrtflowError(
@@ -87,10 +101,18 @@ def fetch_mlflow(uri: str, folder: Path, store: str) -> Path:
     with _fetching(uri, store) as client:
         from mlflow.artifacts import download_artifacts
 
-        # Looked up here: MLflow's download would ask the process's global registry, not ours.
+        # Looked up here: MLflow's download would ask the process's global store, not ours.
         if found := _registered(client, uri):
-            uri = client.get_model_version_download_uri(found[0].name, found[0].version) + found[1]
-        return Path(download_artifacts(uri, dst_path=str(folder), tracking_uri=client.tracking_uri))
+            version, within = found
+            uri = f"models:/{version.name}/{version.version}{within}"
+            if not client._registry_uri.startswith(_GRANTS_ACCESS):
+                uri = client.get_model_version_download_uri(version.name, version.version) + within
+        uri, registry = _logged_model(client, uri) or uri, client._registry_uri
+        return Path(
+            download_artifacts(
+                uri, dst_path=str(folder), tracking_uri=client.tracking_uri, registry_uri=registry
+            )
+        )
 
 
 def fetch_engine(uri: str, folder: Path, store: str) -> Path:

@@ -1,5 +1,6 @@
 """MLflow's model registry, for verified engines only. Runs in the tracking worker."""
 
+import re
 import tempfile
 from pathlib import Path
 
@@ -32,8 +33,12 @@ def register(uri: str, run_id: str, name_and_alias: str, roll_back: bool) -> str
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        earlier = client.search_model_versions(f"run_id = '{run.run_id}'")
-        same = [v for v in earlier if v.name == name and v.tags.get("sha256") == manifest.sha256]
+        # Unity Catalog searches only by name, and leaves the tags out. A query can't hold any name.
+        query = f"name = '{name}'" if re.fullmatch(r"[\w.-]+", name) else f"run_id = '{run.run_id}'"
+        found = client.search_model_versions(query)
+        numbers = [v.version for v in found if (v.name, v.run_id) == (name, run.run_id)]
+        earlier = (client.get_model_version(name, number) for number in numbers)
+        same = [v for v in earlier if v.tags.get("sha256") == manifest.sha256]
         tags = {
             "library": str(manifest.library),
             "precision": manifest.precision,

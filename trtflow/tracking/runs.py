@@ -18,7 +18,6 @@ from trtflow.system import files, worker
 from trtflow.tracking import fields, store
 from trtflow.tracking.destination import RUN_FILE, Destination, run_name
 
-MODELS_EXPERIMENT = "trtflow-models"
 _RECORDS = (".log", ".html", ".yaml", ".json", ".csv", ".cache")
 _open: dict[str, str] = {}  # run id to store
 _opening = threading.Lock()
@@ -170,7 +169,7 @@ def _store_model(to: Destination, model: Model, scratch: Path) -> str | None:
     path = Path(model.uri)
     if not path.is_absolute():
         return model.uri
-    client, experiment = store.client(to.store), store.experiment_id(to, MODELS_EXPERIMENT)
+    client, experiment = store.client(to.store), store.models_experiment_id(to)
 
     def stored() -> str | None:
         query = f"tags.sha256 = '{model.sha256}' and attributes.status = 'FINISHED'"

@@ -13,6 +13,8 @@ from trtflow.sources import mlflow_store, sqlite_store
 from trtflow.system.errors import TrtflowError
 from trtflow.tracking.destination import Destination
 
+_MODELS = "trtflow-models"
+
 
 def lock(store: str, purpose: str = "store") -> FileLock:
     """One holder at a time on this machine, or for an SQLite file, on any that shares it."""
@@ -43,11 +45,15 @@ def experiment_id(to: Destination, name: str | None = None) -> str:
     name, is_id = mlflow_store.experiment_in_force(name or to.experiment)
     if is_id:
         return name
+    if _is_databricks(to) and not name.startswith("/"):
+        raise TrtflowError(
+            "on Databricks, an experiment is a path in the workspace:  tracking.experiment=/Users/YOU/trtflow"
+        )
     store = client(to.store)
     if (found := store.get_experiment_by_name(name)) is None:
         try:
             tags = {sqlite_store.BESIDE: "true"} if sqlite_store.file_of(to.store) else {}
-            return str(store.create_experiment(name, _artifact_location(to), tags))
+            return str(store.create_experiment(name, artifact_location(to), tags))
         except MlflowException:  # another process may have been first
             if (found := store.get_experiment_by_name(name)) is None:
                 raise
@@ -58,9 +64,21 @@ def experiment_id(to: Destination, name: str | None = None) -> str:
     return str(found.experiment_id)
 
 
-def _artifact_location(to: Destination) -> str | None:
+def models_experiment_id(to: Destination) -> str:
+    """Of the experiment that keeps ONNX models. On Databricks it is beside the runs' own."""
+    if not _is_databricks(to):
+        return experiment_id(to, _MODELS)
+    own = client(to.store).get_experiment(experiment_id(to)).name
+    return experiment_id(to, f"{own.rpartition('/')[0]}/{_MODELS}")
+
+
+def _is_databricks(to: Destination) -> bool:
+    return to.store.startswith("databricks")
+
+
+def artifact_location(to: Destination) -> str | None:
     """A server chooses for itself; a bare database would use the working folder."""
-    if to.store.startswith(("http", "databricks")):
+    if not to.store.startswith(("sqlite", "postgresql", "mysql", "mssql")):
         return None
     file = sqlite_store.file_of(to.store)
     home = file.parent if file else to.output_dir
