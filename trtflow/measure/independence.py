@@ -69,10 +69,8 @@ class _Tests:
 
     def _sample(self, shapes: dict[str, Shape], draw: int = 0) -> Arrays:
         """With some of the integers that the graph looks for, such as a separator's id."""
-        inputs, random = (
-            self._cases.varied(Corner(0, "", shapes), draw).inputs,
-            np.random.default_rng(draw),
-        )
+        inputs = self._cases.varied(Corner(0, "", shapes), draw).inputs
+        random = np.random.default_rng(draw)
         for name, domain in self._cases.domains.items():
             named = [int(n) for n in domain.compared if domain.low <= n < domain.high]
             if named and domain.kind == "integer":

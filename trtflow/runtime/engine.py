@@ -10,7 +10,7 @@ from typing import Any
 
 from trtflow.artifacts import Layer, Length, Manifest, Profile
 from trtflow.backends.tensorrt.engine import NativeEngine, Strategy
-from trtflow.runtime import cuda, transfer
+from trtflow.runtime import cuda, leases, transfer
 from trtflow.runtime.background import Background
 from trtflow.runtime.base import LoadedEngine, LoadOptions
 from trtflow.runtime.calls import Call, Ended, Started, sizes_for, split
@@ -116,12 +116,12 @@ class TensorRTEngine(LoadedEngine):
             return self._lanes
         return self._general_lanes
 
-    def _room_for_large_input(self) -> transfer.WaitingRoom | None:
+    def _room_for_large_input(self) -> leases.WaitingRoom | None:
         """For the first such input of the smallest usual call. Larger ones are copied in pieces."""
         for tensor, shape in zip(self.inputs, self.usual_shapes[0], strict=True):
             size = 0 if tensor.is_shape_tensor else math.prod(shape) * tensor.bytes_per_component
-            if transfer.ALONE_FROM <= size < transfer.PARALLEL_FROM:
-                return transfer.WaitingRoom(self._device, tensor.name, shape, tensor.dtype)
+            if leases.KEEP_FROM <= size < transfer.PARALLEL_FROM:
+                return leases.WaitingRoom(self._device, tensor.name, shape, tensor.dtype)
         return None
 
     def _wait(self, inputs: Any) -> Outputs | None:
@@ -130,7 +130,7 @@ class TensorRTEngine(LoadedEngine):
         return super()._wait(inputs)
 
     def _keep(self, call: Call) -> None:
-        call.arrays = [transfer.kept(self._device, array) for array in call.arrays]
+        call.arrays = [leases.kept(self._device, array) for array in call.arrays]
 
     def _start(self, calls: Sequence[Call], borrow: bool = True) -> Started:
         first = calls[0]

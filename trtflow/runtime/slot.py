@@ -11,7 +11,7 @@ import numpy as np
 
 from trtflow.artifacts import Shape
 from trtflow.backends.tensorrt.engine import Binding, NativeEngine
-from trtflow.runtime import cuda, transfer
+from trtflow.runtime import cuda, leases, transfer
 from trtflow.runtime.calls import Call
 from trtflow.runtime.gpu_arrays import Framework, GpuArray
 from trtflow.runtime.graph import Graph, capture
@@ -248,8 +248,8 @@ class Slot:
 
     def download(self, stream: cuda.Stream) -> Outputs | None:
         """Start the copy back. Gives the arrays that it fills, if the caller can keep those."""
-        if self.out_size >= transfer.LEASE_FROM and (
-            lent := transfer.lease(self._device, self.out_size)
+        if self.out_size >= leases.LEASE_FROM and (
+            lent := leases.lease(self._device, self.out_size)
         ):
             stream.download(lent[1], self._out.address, self.out_size)
             return {place.name: place.view(lent[0]) for place in self._out_places}

@@ -1,4 +1,4 @@
-"""Getting arrays to and from the GPU with as little work on the host as there can be."""
+"""Getting arrays to the GPU with as little work on the host as there can be."""
 
 import queue
 import statistics
@@ -6,19 +6,16 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from trtflow.runtime import cuda
+from trtflow.runtime.leases import kept_address
 from trtflow.system.worker import cores
 
-T = TypeVar("T")
 ALONE_FROM = 2**18  # below 256 KiB, inputs travel together
 PARALLEL_FROM = 2**22  # below 4 MiB, waking threads costs more than they save
-LEASE_FROM = 2**16  # below 64 KiB, a copy costs less than a lease
 _PIECE, _THREADS, _HEATS = 5 * 2**19, (4, 8), 7
-_MOST_LENT_BYTES, _MOST_LENT_OF_A_SIZE, _MOST_WAITING_OF_A_SIZE = 2**29, 16, 320
 
 Job = tuple[Callable[[], None], "queue.SimpleQueue[BaseException | None]"]
 _jobs: "queue.SimpleQueue[Job]" = queue.SimpleQueue()
@@ -153,93 +150,3 @@ def _upload_in_pieces(
         errors = [done.get() for _ in range(wanted)]
     for error in filter(None, errors):
         raise error
-
-
-class _Lease:
-    """The base of arrays that sit in pinned memory. The last of them gives it back."""
-
-    kept_address = 0
-
-    def __init__(self, block: cuda.Pinned, home: list[cuda.Pinned]) -> None:
-        self._block, self._home = block, home
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (block.size,),
-            "data": (block.address, False),
-        }
-
-    def __del__(self) -> None:
-        self._home.append(self._block)
-
-
-_idle: defaultdict[int, list[cuda.Pinned]] = defaultdict(list)
-_made: defaultdict[int, int] = defaultdict(int)
-
-
-def kept(device: cuda.Device, array: np.ndarray) -> np.ndarray:
-    """A copy of an input that waits. A large one is pinned, and so needs no further copy."""
-    is_large = array.nbytes >= ALONE_FROM
-    if not (lent := is_large and lease(device, array.nbytes, _MOST_WAITING_OF_A_SIZE)):
-        return array.copy()
-    cast(_Lease, lent[0].base).kept_address = lent[1]
-    copy = np.ndarray(array.shape, array.dtype, lent[0])
-    copy[...] = array
-    return copy
-
-
-def kept_address(array: np.ndarray) -> int:
-    """Where an array that `kept` pinned is; 0 for any other."""
-    owner = array.base.base if type(array.base) is np.ndarray else None
-    return owner.kept_address if type(owner) is _Lease else 0
-
-
-class WaitingRoom:
-    """Pinned copies of the usual large input, which blocked callers fill while they wait anyway."""
-
-    def __init__(self, device: cuda.Device, name: str, shape: tuple[int, ...], dtype: str) -> None:
-        self._device, self._name, self._shape, self._dtype = device, name, shape, np.dtype(dtype)
-        self._idle: list[np.ndarray] = []
-
-    def around(self, wait: Callable[[Any], T], inputs: Any) -> T:
-        is_named = type(inputs) is dict
-        array = inputs.get(self._name) if is_named else inputs
-        if array is None or array.shape != self._shape or array.dtype != self._dtype:
-            return wait(inputs)
-        try:
-            copy = self._idle.pop()
-            copy[...] = array
-        except IndexError:
-            copy = kept(self._device, array)
-        outputs = wait(inputs | {self._name: copy} if is_named else copy)
-        self._idle.append(copy)  # not after an error: an interrupted call may still be run
-        return outputs
-
-
-def lease(
-    device: cuda.Device, size: int, most: int = _MOST_LENT_OF_A_SIZE
-) -> tuple[np.ndarray, int] | None:
-    """Pinned bytes that the caller may keep, and their address; None once too many are kept."""
-    size = 1 << (size - 1).bit_length()
-    with _lock, device:
-        home = _idle[size]
-        if home:
-            block = home.pop()
-        elif _made[size] < most and _make_room(size):
-            block = cuda.Pinned()
-            block.reserve(size)
-            _made[size] += 1
-        else:
-            return None
-    return np.asarray(_Lease(block, home)), block.address
-
-
-def _make_room(size: int) -> bool:
-    def fits() -> bool:
-        return size + sum(each * count for each, count in _made.items()) <= _MOST_LENT_BYTES
-
-    for other, blocks in _idle.items():
-        while blocks and size <= _MOST_LENT_BYTES and not fits():
-            blocks.pop().close()
-            _made[other] -= 1
-    return fits()
