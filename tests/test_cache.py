@@ -265,3 +265,21 @@ def read(context: Context, *, source: str) -> None:
     for limit in (1, 2):
         Path("limit.txt").write_text(str(limit))
         assert run(*words).metrics == {"limit": limit}
+
+
+def test_a_cached_stage_sees_a_file_named_inside_a_group_of_settings():
+    Path("grouped.py").write_text("""
+from dataclasses import dataclass
+from pathlib import Path
+from trtflow.artifacts import Context
+@dataclass
+class Table:
+    path: str
+def count(context: Context, *, table: Table) -> None:
+    context.log_metric("size", len(Path(table.path).read_text()))
+""")
+    words = ["+stages.count._target_=grouped.count", "+stages.count.cache=true"]
+    words += ["+stages.count.table.path=t.txt", "pipeline=inspect"]
+    for text in ("a", "abc"):
+        Path("t.txt").write_text(text)
+        assert run(*words).metrics["size"] == len(text)

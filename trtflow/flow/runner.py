@@ -134,22 +134,20 @@ def _call_cached(stage: Stage, context: Context, taken: list[Any]) -> Any:
 
 
 def _files_named_by_text(value: object) -> list[Path]:
-    """A path is often typed as `str`."""
-    if isinstance(value, str):
-        text = os.path.expanduser(value)  # noqa: PTH111  (Path raises for text that is no path)
-        return [Path(text)] if os.path.isfile(text) else []  # noqa: PTH113
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    items = value if isinstance(value, list | tuple) else ()
-    return [path for item in items for path in _files_named_by_text(item)]
+    """A path is often typed as `str`. `Path` would raise for some text that is no path."""
+    texts = (os.path.expanduser(each) for each in _leaves(value) if isinstance(each, str))  # noqa: PTH111
+    return [Path(text) for text in texts if os.path.isfile(text)]  # noqa: PTH113
 
 
 def paths_in(value: object) -> list[Path]:
-    if isinstance(value, Path):
-        return [value]
+    return [each for each in _leaves(value) if isinstance(each, Path)]
+
+
+def _leaves(value: object) -> list[object]:
     if isinstance(value, Mapping):
         value = list(value.values())
     elif is_dataclass(value) and not isinstance(value, type):
         value = [getattr(value, each.name) for each in fields(value)]
-    items = value if isinstance(value, list | tuple) else ()
-    return [path for item in items for path in paths_in(item)]
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [value]
