@@ -82,16 +82,17 @@ def lease(
 ) -> tuple[np.ndarray, int] | None:
     """Pinned bytes that the caller may keep, and their address; None once too many are kept."""
     size = 1 << (size - 1).bit_length()
-    with _lock, device:
+    with _lock:
         home = _idle[size]
         if home:
             block = home.pop()
-        elif _made[size] < most and _make_room(size):
-            block = cuda.Pinned()
-            block.reserve(size)
-            _made[size] += 1
         else:
-            return None
+            with device:
+                if _made[size] >= most or not _make_room(size):
+                    return None
+                block = cuda.Pinned()
+                block.reserve(size)
+            _made[size] += 1
     return np.asarray(_Lease(block, home)), block.address
 
 
