@@ -1,6 +1,6 @@
 """The frozen values that stages pass on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -150,10 +150,6 @@ class Profile:
     def holds(self, shapes: Mapping[str, Shape]) -> bool:
         return all(each.holds(shapes[each.name]) for each in self.ranges)
 
-    @classmethod
-    def of_one_shape(cls, shapes: Mapping[str, Shape]) -> "Profile":
-        return cls(tuple(Range(name, shape, shape, shape) for name, shape in shapes.items()))
-
     @property
     def is_one_shape(self) -> bool:
         return all(each.min == each.max for each in self.ranges)
@@ -193,6 +189,15 @@ class Profiles:
         """A line for each, to end a message with."""
         return "".join(f"\n  profile {index}: {each}" for index, each in enumerate(self.items))
 
+    def lacking(self, wanted: Iterable[Mapping[str, Shape]]) -> list[Profile]:
+        """A one-shape profile for each of these shapes that has none yet."""
+        present = [profile.at("opt") for profile in self.items if profile.is_one_shape]
+        return [
+            Profile(tuple(Range(name, shape, shape, shape) for name, shape in shapes.items()))
+            for shapes in wanted
+            if shapes not in present
+        ]
+
     def first_holding(self, shapes: Mapping[str, Shape]) -> int:
         return next(index for index, profile in enumerate(self.items) if profile.holds(shapes))
 
@@ -213,6 +218,24 @@ class Length:
     mask: str
     axes: dict[str, tuple[int, ...]]
     """Where it is, in each input and output that has it."""
+
+
+def extent(shapes: Mapping[str, Shape], length: Length | None) -> tuple[int, int]:
+    """The rows and the length of a call. Without a masked length, that is 1."""
+    return next(iter(shapes.values()))[0], shapes[length.mask][1] if length else 1
+
+
+def resized(
+    shapes: Mapping[str, Shape], length: Length | None, rows: int, tokens: int
+) -> dict[str, Shape]:
+    axes = length.axes if length else {}
+    return {
+        name: tuple(
+            tokens if axis in axes.get(name, ()) else size if axis else rows
+            for axis, size in enumerate(shape)
+        )
+        for name, shape in shapes.items()
+    }
 
 
 @dataclass(frozen=True)

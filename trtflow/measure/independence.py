@@ -8,12 +8,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtflow.artifacts import Batching, Context, Corner, Length, Shape, spell_shapes
+from trtflow.artifacts import (
+    Batching,
+    Context,
+    Corner,
+    Length,
+    Shape,
+    extent,
+    resized,
+    spell_shapes,
+)
 from trtflow.config.precisions import FP32
 from trtflow.graph.cached import facts_of
 from trtflow.graph.row_sizes import first_across_rows
 from trtflow.measure.reference import Reference
-from trtflow.runtime.padding import crop, extent, fill, resized
+from trtflow.runtime.padding import crop, fill
 from trtflow.samples.cases import Cases
 from trtflow.samples.data import Arrays
 from trtflow.samples.sizes import MOST_VALUES, choose_sizes, masked_length
@@ -221,14 +230,10 @@ def _varies(batches: Iterable[np.ndarray]) -> bool:
 def _typical_peak(values: np.ndarray) -> float:
     """The largest value, but for a few huge ones, such as a masked score."""
     sizes = np.abs(values[np.isfinite(values)])
-    return (
-        min(
-            float(sizes.max()),
-            100 * float(np.percentile(sizes[:: sizes.size // 10**5 + 1], 25)) + 1,
-        )
-        if sizes.size
-        else 0.0
-    )
+    if not sizes.size:
+        return 0.0
+    lower_quartile = float(np.percentile(sizes[:: sizes.size // 10**5 + 1], 25))
+    return min(float(sizes.max()), 100 * lower_quartile + 1)
 
 
 def _rows(arrays: Arrays, rows: slice) -> Arrays:

@@ -13,11 +13,12 @@ from trtflow.artifacts import (
     Description,
     Profile,
     Validation,
+    extent,
+    resized,
     spell_shapes,
 )
 from trtflow.records.result import SWEEP_FILE, Result
 from trtflow.report.terminal import STYLES, console, mlflow_lines, ms, resume_command, table
-from trtflow.runtime.padding import extent, resized
 from trtflow.system.errors import listed
 
 KEPT_HIGHER = "kept higher: "

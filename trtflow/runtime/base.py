@@ -13,13 +13,23 @@ from typing import Any, Self
 import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_e4m3fn)
 import numpy as np
 
-from trtflow.artifacts import Batching, Layer, Library, Manifest, Profile, Shape, Tensor, spell
+from trtflow.artifacts import (
+    Batching,
+    Layer,
+    Library,
+    Manifest,
+    Profile,
+    Shape,
+    Tensor,
+    resized,
+    spell,
+)
 from trtflow.backends.tensorrt.engine import Binding, Strategy
 from trtflow.runtime.calls import Call, Ended, Start, Started, fits_of, split
 from trtflow.runtime.gpu_arrays import GpuArray, as_array
 from trtflow.runtime.lanes import Lanes
 from trtflow.runtime.mapping import Mapper
-from trtflow.runtime.padding import Fit, Outputs, Shapes, Sizes, fill, resized
+from trtflow.runtime.padding import Fit, Outputs, Shapes, Sizes, fill
 from trtflow.system.errors import InputError, TrtflowError, listed, unknown
 from trtflow.system.worker import cores
 

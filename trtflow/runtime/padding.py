@@ -6,29 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtflow.artifacts import Batching, Length, Shape
+from trtflow.artifacts import Batching, Length, Shape, extent, resized
 
 Shapes = tuple[Shape, ...]
 """Each input's shape, in the engine's order; for a shape tensor, its values."""
 Outputs = dict[str, Any]
-
-
-def extent(shapes: Mapping[str, Shape], length: Length | None) -> tuple[int, int]:
-    """The rows and the length of a call. Without a masked length, that is 1."""
-    return next(iter(shapes.values()))[0], shapes[length.mask][1] if length else 1
-
-
-def resized(
-    shapes: Mapping[str, Shape], length: Length | None, rows: int, tokens: int
-) -> dict[str, Shape]:
-    axes = length.axes if length else {}
-    return {
-        name: tuple(
-            tokens if axis in axes.get(name, ()) else size if axis else rows
-            for axis, size in enumerate(shape)
-        )
-        for name, shape in shapes.items()
-    }
 
 
 def fill(target: np.ndarray, arrays: Sequence[np.ndarray]) -> None:

@@ -4,12 +4,11 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from trtflow.artifacts import Length, Profile, Profiles, Shape, Tensor
+from trtflow.artifacts import Length, Profile, Profiles, Shape, Tensor, extent, resized
 from trtflow.graph.facts import Domain
-from trtflow.runtime.padding import extent, resized
 
 # Larger calls fill the GPU alone, and testing them on the CPU would take long.
-MOST_ROWS, _MOST_TOKENS, MOST_VALUES = 256, 2**15, 2**26
+_MOST_ROWS, _MOST_TOKENS, MOST_VALUES = 256, 2**15, 2**26
 _SHORTEST = 16  # shorter sentences take as long
 
 
@@ -53,14 +52,14 @@ def choose_sizes(profiles: Profiles, length: Length | None, most: int) -> list[d
 
 def _is_modest(shapes: Mapping[str, Shape], rows: int, tokens: int) -> bool:
     values = [math.prod(shape) for shape in shapes.values()]
-    fits = rows <= MOST_ROWS and rows * tokens <= _MOST_TOKENS
+    fits = rows <= _MOST_ROWS and rows * tokens <= _MOST_TOKENS
     return fits and min(values) > 0 and sum(values) <= MOST_VALUES
 
 
 def _grid(profile: Profile, length: Length | None, most: int) -> list[tuple[int, int]]:
     """From the corners on, the gap that wastes most is halved while there is room."""
     low, opt, high = (extent(profile.at(corner), length) for corner in ("min", "opt", "max"))
-    top = max(min(high[0], MOST_ROWS), low[0], 1)
+    top = max(min(high[0], _MOST_ROWS), low[0], 1)
     ladders = [[top], [high[1]]]
     floors = (max(low[0], 1), max(low[1], _SHORTEST))
 

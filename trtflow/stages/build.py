@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from trtflow import backends
-from trtflow.artifacts import Batching, Context, Model, Network, Plan, Profile, Profiles, Settings
+from trtflow.artifacts import Batching, Context, Model, Network, Plan, Profiles, Settings
 from trtflow.backends.options import BuildOptions, Unsupported
 from trtflow.config.precisions import precision_named
 from trtflow.graph.cached import content_hash, versions
@@ -26,7 +26,8 @@ def build(
     may_cut = settings.partition.enabled and backend.can_partition
     every = profiles
     if batching and backend.compiles_at_load(backend.library):
-        every = _with_sizes(profiles, batching.within(profiles))
+        # The user's profiles keep their numbers, and one for each size follows.
+        every = Profiles((*profiles, *profiles.lacking(batching.within(profiles).sizes)))
 
     def make(folder: Path) -> Plan:
         try:
@@ -63,10 +64,3 @@ def build(
     for dumped in plan.path.parent.glob("subgraph_*") if plan.partition else ():
         files.copy(dumped, context.folder / "subgraphs" / dumped.name)
     return plan
-
-
-def _with_sizes(profiles: Profiles, batching: Batching) -> Profiles:
-    """The user's profiles keep their numbers, and one for each size follows."""
-    given = [profile.at("opt") for profile in profiles if profile.is_one_shape]
-    added = (Profile.of_one_shape(shapes) for shapes in batching.sizes if shapes not in given)
-    return Profiles((*profiles, *added))

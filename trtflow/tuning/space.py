@@ -79,7 +79,4 @@ def targets_of(
 
 def one_shape_profiles(profiles: Profiles, targets: Sequence[Target]) -> list[Profile]:
     """For the targets that don't have one already."""
-    present = [profile.at("opt") for profile in profiles if profile.is_one_shape]
-    return [
-        Profile.of_one_shape(target.shapes) for target in targets if target.shapes not in present
-    ]
+    return profiles.lacking(target.shapes for target in targets)
