@@ -17,6 +17,10 @@ IMAGE_MODELS = {
     "vit_base": "vit_base_patch16_224",
     "mobilenet": "mobilenetv3_large_100",
     "mixer": "mixer_s32_224",
+    "convnext": "convnext_tiny",
+    "swin": "swin_tiny_patch4_window7_224",
+    "resnext": "resnext50_32x4d",
+    "efficientnet": "efficientnet_b0",
 }
 
 
@@ -24,7 +28,9 @@ def image_model(name):
     import timm
 
     # timm zeroes each block's last scale, which would let a builder drop whole branches.
-    options = {"zero_init_last": False} if name.startswith("resnet") else {}
+    options = {"zero_init_last": False} if name.startswith("resne") else {}
+    if name == "convnext":  # whose blocks start scaled by 1e-6
+        options = {"ls_init_value": 0.5}
     model = timm.create_model(IMAGE_MODELS[name], **options)
     if name == "mixer":  # whose head starts as zeros
         model.head.reset_parameters()
@@ -64,6 +70,36 @@ class Call(torch.nn.Module):
 
     def forward(self, *inputs):
         return self.call(self.inner, *inputs)
+
+
+def bert_base():
+    from transformers import BertConfig, BertModel
+
+    model = BertModel(BertConfig(), add_pooling_layer=False)
+    return Call(model, lambda m, ids, mask: m(ids, mask).last_hidden_state), bert()[1]
+
+
+def llama():
+    """A prompt of 128 tokens through eight layers, with no cache and no head."""
+    from transformers import LlamaConfig, LlamaModel
+
+    config = LlamaConfig(
+        hidden_size=1024,
+        intermediate_size=2816,
+        num_hidden_layers=8,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        use_cache=False,
+    )
+    return Call(LlamaModel(config), lambda m, ids, mask: m(ids, mask).last_hidden_state), bert()[1]
+
+
+def whisper():
+    """The encoder of whisper-tiny, on 30 seconds of sound."""
+    from transformers import WhisperConfig, WhisperModel
+
+    encoder = WhisperModel(WhisperConfig()).encoder
+    return Call(encoder, lambda m, x: m(x).last_hidden_state), {"x": torch.randn(2, 80, 3000)}
 
 
 def minilm_config():
@@ -145,6 +181,13 @@ def detector(name):
     return module, {"x": torch.rand(1, 3, 320, 320)}
 
 
+def batched(name):
+    """A model whose only dynamic dimension is the batch, and example inputs."""
+    torch.manual_seed(0)
+    module, inputs = image_model(name) if name in IMAGE_MODELS else globals()[name]()
+    return module.eval(), inputs
+
+
 def export(name, folder):
     path = Path(folder) / f"{name}.onnx"
     if not path.exists():
@@ -157,7 +200,7 @@ def export(name, folder):
             outputs = ["y0", "y1", "y2"]
             axes = {tensor: {0: "found"} for tensor in outputs}
         else:
-            module, inputs = bert() if name == "bert" else image_model(name)
+            module, inputs = batched(name)
             axes = {tensor: {0: "batch"} for tensor in [*inputs, "y"]}
         path.parent.mkdir(parents=True, exist_ok=True)
         with warnings.catch_warnings(action="ignore"):
@@ -176,7 +219,9 @@ def export(name, folder):
 
 def sample(name, batch):
     random = np.random.default_rng(0)
-    if name == "bert":
+    if name == "whisper":
+        return {"x": random.standard_normal((batch, 80, 3000), np.float32)}
+    if name in ("bert", "bert_base", "llama"):
         ids = random.integers(0, 30000, (batch, 128))
         return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     return {"x": random.standard_normal((batch, 3, 224, 224), np.float32)}

@@ -103,6 +103,33 @@ class Conversion:
 
 
 @dataclass(frozen=True)
+class Optimization:
+    """What was rewritten for speed, and how the new nodes answer to the original names."""
+
+    rewrites: dict[str, int]
+    """In how many places each one applied."""
+    replaced: dict[str, str]
+    """The original nodes that are gone, with their operators."""
+    origins: dict[str, tuple[str, ...]]
+    """For each new node, the original ones whose work it does."""
+    tensors: dict[str, str]
+    """For a new tensor that a product or convolution reads, the original one with its values."""
+
+    def originals(self, nodes: Iterable[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(each for n in nodes for each in self.origins.get(n, (n,))))
+
+    def renamed(self, conversion: Conversion) -> Conversion:
+        """With the original nodes' names."""
+        kept = {
+            name: replace(each, node=name)
+            for each in conversion.kept
+            for name in self.originals([each.node])
+        }
+        quantized = self.originals(conversion.quantized)
+        return replace(conversion, kept=tuple(kept.values()), quantized=quantized)
+
+
+@dataclass(frozen=True)
 class Network:
     """The graph to build, with its inputs and outputs as the backend has them."""
 
@@ -113,6 +140,7 @@ class Network:
     sha256: str
     precision: str = FP32
     conversion: Conversion | None = None
+    optimization: Optimization | None = None
 
 
 @dataclass(frozen=True)
@@ -354,6 +382,7 @@ class Manifest:
     sealed: Sealed | None = None
     batching: Batching | None = None
     kernels: Kernels | None = None
+    optimization: Optimization | None = None
     format: int = 1
 
     def obstacle_to_shipping(self) -> str | None:

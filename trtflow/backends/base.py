@@ -96,6 +96,10 @@ class Backend(ABC):
             raise TrtflowError(f"build.{name} is TensorRT's; backend={self.name} can't honour it.")
         return None
 
+    def rewrites(self, precision: str) -> tuple[str, ...]:
+        """The graph rewrites that were measured to make its engines faster in this precision."""
+        return ()
+
     def variations(self) -> list[dict[str, Any]]:
         """Build settings that can change an engine's speed, for tuning to try."""
         return []

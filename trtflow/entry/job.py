@@ -160,6 +160,7 @@ def _result(outcome: Outcome, context: Context, stages: Pipeline) -> Result:
         else None,
         profiles=profiles.items if profiles else None,
         conversion=network.conversion if network else None,
+        optimization=network.optimization if network else None,
         description=outcome.get(Description),
         recipe=recipe.config if (recipe := outcome.get(Recipe)) else None,
         metrics=context.metrics,
@@ -178,6 +179,7 @@ def _result(outcome: Outcome, context: Context, stages: Pipeline) -> Result:
         conversion=manifest.conversion,
         partition=manifest.partition or None,
         batching=manifest.batching,
+        optimization=manifest.optimization,
     )
 
 

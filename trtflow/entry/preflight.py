@@ -14,7 +14,8 @@ from trtflow.system.errors import TrtflowError, listed
 def preflight(settings: Settings, stages: Pipeline) -> None:
     given = [kind for stage in stages for kind in stage.gives]
     builds = Network in given and Engine in given
-    if builds and settings.precision != FP32 and given.count(Network) < 2:
+    only_rewrite = sum("rewrites" in stage.settings for stage in stages)
+    if builds and settings.precision != FP32 and given.count(Network) - only_rewrite < 2:
         raise TrtflowError(f"precision={settings.precision} needs the convert stage.")
     if settings.precision not in (precisions := backends.named(settings.backend).precisions):
         raise TrtflowError(f"backend={settings.backend} builds only {listed(precisions)}.")

@@ -11,8 +11,8 @@ from trtflow.system import files
 
 def versions() -> dict[str, str | None]:
     """The libraries that shape a graph or its reference outputs, for cache keys."""
-    names = ("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy", "ml-dtypes")
-    return {name: installed().get(name) for name in names}
+    names = "onnx onnx-ir onnxscript onnxruntime onnxruntime-gpu numpy ml-dtypes"
+    return {name: installed().get(name) for name in names.split()}
 
 
 def facts_of(path: Path, context: Context) -> Facts:

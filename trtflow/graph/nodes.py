@@ -30,6 +30,12 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     return tensor.numpy()
 
 
+def dim_name(dim: int | ir.SymbolicDim) -> str | None:
+    name = None if isinstance(dim, int) else dim.value
+    # Exporters write these for a dimension that has no name; they don't mean that two are equal.
+    return None if name in ("?", "-1", "None", "") else name
+
+
 def floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
     return [value for value in values if value is not None and is_float(value)]
 

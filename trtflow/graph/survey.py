@@ -12,7 +12,7 @@ from trtflow.config.precisions import PRECISIONS
 from trtflow.graph import io
 from trtflow.graph.dependence import Dependence
 from trtflow.graph.facts import Domain, Facts
-from trtflow.graph.nodes import constant, moves
+from trtflow.graph.nodes import constant, dim_name, moves
 from trtflow.graph.shapes import infer_types
 from trtflow.system.errors import TrtflowError
 
@@ -66,10 +66,9 @@ def _tensor(index: int, value: ir.Value) -> Tensor:
         )
     dims = list(value.shape or ())
     shape = tuple(dim if isinstance(dim, int) and dim >= 0 else -1 for dim in dims)
-    names = [None if isinstance(dim, int) else dim.value for dim in dims]
-    # Exporters write these for a dimension that has no name; they don't mean that two are equal.
-    names = [None if name in ("?", "-1", "None", "") else name for name in names]
-    return Tensor(index, str(value.name), value.type.dtype.numpy().name, shape, tuple(names))
+    return Tensor(
+        index, str(value.name), value.type.dtype.numpy().name, shape, tuple(map(dim_name, dims))
+    )
 
 
 def _precision(model: ir.Model) -> str:

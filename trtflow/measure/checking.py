@@ -81,6 +81,8 @@ def check(
             breaches.append("Random inputs can be harder than real ones. Give those:  data=FILE")
         if manifest.conversion and context.data_part == "all":
             breaches.append("To find the nodes that need a higher precision:  pipeline=tune")
+        if manifest.optimization and context.data_part == "all":
+            breaches.append("To rule out the rewrites:  'optimize.rewrites=[]'")
         message = "\n  ".join(["the engine does not match the model:", *breaches])
         raise Rejected(message, replace(validation, passed=False))
     return validation

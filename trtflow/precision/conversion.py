@@ -26,7 +26,8 @@ def convert(
 ) -> Conversion:
     model, precision = io.load(source), precision_named(request.precision)
     infer_types(model)
-    counts, pins = shares.operations(model, seen or {}), pinned(model, request.pins)
+    counts = shares.operations(model, seen or {})
+    pins = pinned(model, request.pins, request.optimization)
     guarded = policy.keep_in_fp32(model, seen, narrow=precision.can_overflow)
     kept = {str(node.name): why for node, why in guarded.items() if node.name not in pins}
     kept |= {name: "pinned" for name, pin in pins.items() if pin == FP32}
@@ -78,4 +79,5 @@ def convert(
         if node.op_type in PRODUCTS and shares.precision_of(node) == FP16:
             casting.widen(node)  # TensorRT makes one fp16 kernel of it and its Casts
     io.save(model, target)
-    return Conversion(weights, arithmetic, tuple(named), data, tuple(quantized))
+    conversion = Conversion(weights, arithmetic, tuple(named), data, tuple(quantized))
+    return request.optimization.renamed(conversion) if request.optimization else conversion

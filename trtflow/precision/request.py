@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from trtflow.artifacts import Optimization
 from trtflow.config.precisions import FP16
 
 
@@ -16,3 +17,5 @@ class Request:
     around: str = FP16
     """The precision of what is not quantized."""
     fp32_sums: bool = False
+    optimization: Optimization | None = None
+    """What has been rewritten in the graph, since pins use the original names."""

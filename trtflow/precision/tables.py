@@ -82,6 +82,13 @@ def _flatbuffers(content: bytes) -> dict[str, float]:
     return {entry.Key().decode(): float(entry.Value()) for entry in entries}
 
 
+def under_both_names(peaks: Mapping[str, float], originals: Mapping[str, str]) -> dict[str, float]:
+    """For a rewritten graph, so that a table serves it and the original alike."""
+    old = {original: peaks[name] for name, original in originals.items() if name in peaks}
+    new = {name: peaks[original] for name, original in originals.items() if original in peaks}
+    return old | new | dict(peaks)
+
+
 def require_ranges(precision: str, data: str | None, table: object) -> None:
     if precision_named(precision).is_quantized and not (data or table):
         raise TrtflowError(f"{precision} is calibrated on real samples:  data=samples.npz")

@@ -13,6 +13,7 @@ from trtflow.artifacts import (
     Conversion,
     Description,
     Model,
+    Optimization,
     Origin,
     Part,
     Profile,
@@ -86,6 +87,7 @@ class Result:
     conversion: Conversion | None = None
     partition: tuple[Part, ...] | None = None
     batching: Batching | None = None
+    optimization: Optimization | None = None
     encrypted: bool = False
     files: dict[str, str | None] = field(default_factory=dict)
     """The hash of each other file that a setting names; None for one that the run wrote to."""

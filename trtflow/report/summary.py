@@ -11,6 +11,7 @@ from trtflow.artifacts import (
     Benchmark,
     Conversion,
     Description,
+    Optimization,
     Profile,
     Validation,
     extent,
@@ -29,6 +30,7 @@ def summarize(result: Result) -> None:
     out = console()
     for part in (
         *_description(result.description),
+        *_optimization(result.optimization),
         *_conversion(result.conversion),
         *_partition(result),
         *_batching(result.batching, result.profiles or ()),
@@ -115,6 +117,12 @@ def _description(description: Description | None) -> Iterable[Table]:
 
 def _shares(found: Mapping[str, float]) -> str:
     return ", ".join(f"{share:.1%} {name}" for name, share in found.items()) or "none"
+
+
+def _optimization(optimization: Optimization | None) -> Iterable[str]:
+    if optimization:
+        counts = (f"{name} {places}" for name, places in optimization.rewrites.items())
+        yield f"rewritten, and in how many places: {', '.join(counts)}"
 
 
 def _conversion(conversion: Conversion | None) -> Iterable[str]:

@@ -252,7 +252,10 @@ class TensorRTEngine(LoadedEngine):
             else:
                 slot.upload(call.arrays, slot.stream)
             with self.native.lock:
-                return slot.context.time_layers(slot.stream.handle, runs)
+                layers = slot.context.time_layers(slot.stream.handle, runs)
+        if optimization := self.manifest and self.manifest.optimization:
+            return [replace(each, nodes=optimization.originals(each.nodes)) for each in layers]
+        return layers
 
     def context(self, strategy: Strategy = "static") -> ExpertContext:
         """An execution context of the caller's own, with no buffers and no graph."""

@@ -34,6 +34,12 @@ def build(
             plan = backend.build(network.path, every, asked, folder, context)
             return replace(plan, profiles=Profiles(plan.profiles.items[: len(profiles)]))
         except TrtflowError as error:
+            if network.optimization and not (
+                may_cut or isinstance(error, Unsupported | OutOfResources)
+            ):
+                raise type(error)(
+                    f"{error}\n  To rule out the rewrites:  'optimize.rewrites=[]'"
+                ) from None
             if not may_cut or isinstance(error, OutOfResources):
                 raise
             return in_parts(error, folder)

@@ -75,6 +75,8 @@ def convert(
     peaks = None
     if asked.is_quantized:
         peaks = tables.read(table, native_table) if table else lowering.peaks()
+        if network.optimization:
+            peaks = tables.under_both_names(peaks, network.optimization.tensors)
         files.write_text(context.folder / tables.FILE, tables.write(peaks))
     backend = backends.create(settings.backend, settings.machine)
     request = Request(
@@ -84,6 +86,7 @@ def convert(
         for_cpu=not backend.uses_gpu,
         around=around or backend.around,
         fp32_sums=fp32_sums,
+        optimization=network.optimization,
     )
     path, conversion = lowering.rewrite(request, peaks, backend, is_cut=settings.partition.enabled)
     conversion = replace(

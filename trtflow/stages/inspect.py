@@ -31,6 +31,8 @@ def inspect(settings: Settings, context: Context) -> Description:
     }
     for number, part in enumerate(manifest.partition):
         facts[f"part {number}"] = f"on {part.backend}: {listed(part.nodes, 6)}"
+    if manifest.optimization:
+        facts["rewrites"] = ", ".join(manifest.optimization.rewrites)
     if manifest.sealed:
         facts["encrypted"] = manifest.sealed.method
     if check := manifest.check:

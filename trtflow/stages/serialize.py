@@ -59,6 +59,7 @@ def serialize(
         build=plan.settings,
         weights={name: files.sha256(plan.path.with_name(name)) for name in plan.weights},
         conversion=network.conversion,
+        optimization=network.optimization,
         data=data.origin if data else None,
         partition=plan.partition,
         sealed=sealed,

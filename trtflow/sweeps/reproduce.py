@@ -37,6 +37,7 @@ _OWN_STAGES = {
         "parse",
         "profile",
         "batching",
+        "optimize",
         "convert",
         "build",
         "serialize",

@@ -55,6 +55,8 @@ def _metrics(result: Result) -> Iterator[tuple[str, Any]]:
         yield "engine.bytes", result.engine.bytes
     if conversion := result.conversion:
         yield from flatten({"weights": conversion.weights, "arithmetic": conversion.arithmetic})
+    if result.optimization:
+        yield from flatten({"rewrites": result.optimization.rewrites})
     if validation := result.validation:
         yield "validation.error", validation.error
         yield "validation.metric", validation.metric_value

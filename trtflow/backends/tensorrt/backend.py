@@ -94,6 +94,9 @@ class TensorRT(Backend):
         parsed = self._call("parser.describe", context, None, device, path, facts)
         return parsed[0], parsed[1]
 
+    def rewrites(self, precision: str) -> tuple[str, ...]:
+        return library.rewrites(self.library, precision)
+
     def variations(self) -> list[dict[str, Any]]:
         return library.variations(self.library)
 

@@ -87,6 +87,21 @@ def lacking(library: Library, precision: str) -> dict[str, str]:
     return {}
 
 
+def rewrites(library: Library, precision: str) -> tuple[str, ...]:
+    """Those that gained on an H100. Standard TensorRT has not been measured."""
+    return tuple(_RTX_REWRITES.get(precision, "").split()) if library.name == "rtx" else ()
+
+
+_IN_ANY_PRECISION = (
+    "layer_norm unread_rows attention heads qkv_bias token_order patches stem shortcut"
+)
+_RTX_REWRITES = {
+    "fp32": f"{_IN_ANY_PRECISION} groups",
+    "fp16": f"{_IN_ANY_PRECISION} gelu gelu_product norm_rows position_bias groups channels",
+    "bf16": f"{_IN_ANY_PRECISION} gelu gelu_product norm_rows",
+}
+
+
 def variations(library: Library) -> list[dict[str, Any]]:
     """On RTX 1.6 neither of these changes an engine's speed."""
     return [] if library.name == "rtx" else [{"optimization_level": 5}, {"max_aux_streams": 4}]

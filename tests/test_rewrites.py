@@ -1,0 +1,296 @@
+"""Each rewrite against the original graph on ONNX Runtime, at sizes that it was not told."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import graphs
+import transformer
+from graphs import noise
+from trtflow.optimize import catalog, rewriting
+
+few = settings(max_examples=12)
+batches, sides = st.integers(0, 3), st.integers(9, 20)
+
+
+def rewritten(*names):
+    rows = [row for row in catalog.REWRITES.values() if row.name in names]
+    optimization = rewriting.optimize(Path("m.onnx"), Path("new.onnx"), rows)
+    if optimization:
+        onnx.checker.check_model("new.onnx")
+    return optimization.rewrites if optimization else {}
+
+
+def operators():
+    return [node.op_type for node in onnx.load("new.onnx").graph.node]
+
+
+def assert_same(inputs, tolerance=2e-5):
+    right, got = graphs.answer(inputs), graphs.answer(inputs, "new.onnx")
+    assert list(got) == list(right)
+    for name in right:
+        assert got[name].shape == right[name].shape
+        scale = np.abs(right[name]).max(initial=0)
+        np.testing.assert_allclose(got[name], right[name], atol=tolerance * scale)
+
+
+def conv(channels, filters, after="y = Identity(c)", opset=18, bias=True, **attributes):
+    spelled = ", ".join(f"{key}={value}" for key, value in attributes.items())
+    graphs.write(
+        f"(float[batch,{channels},height,width] x) => (float[?,?,?,?] y) {{"
+        f" c = Conv<{spelled}>(x, w{', b' * bias})\n {after} }}",
+        opset=opset,
+        w=filters,
+        b=noise(len(filters)),
+        tokens=[0, 0, -1, 1],
+    )
+
+
+@few
+@given(st.integers(1, 4), st.integers(4, 8), st.integers(4, 6), batches, sides, sides, st.data())
+def test_patches(channels, high, wide, batch, height, width, data):
+    after = data.draw(st.sampled_from(["y = Identity(c)", "y = Reshape(c, tokens)"]))
+    assume(batch or "Identity" in after)
+    options = {"opset": data.draw(st.sampled_from([11, 18])), "bias": data.draw(st.booleans())}
+    conv(channels, noise(5, channels, high, wide), after, strides=[high, wide], **options)
+    assert rewritten("patches") == {"patches": 1}
+    assert "Conv" not in operators()
+    assert_same({"x": noise(batch, channels, height, width)})
+
+
+@settings(max_examples=40)
+@given(
+    st.integers(1, 4),
+    st.tuples(st.integers(2, 7), st.integers(2, 7)),
+    st.lists(st.integers(0, 3), min_size=4, max_size=4),
+    st.sampled_from([2, 2, 2, 1]),
+    st.tuples(st.integers(1, 2), sides, sides),
+)
+def test_stem(channels, kernel, pads, stride, sizes):
+    conv(channels, noise(40, channels, *kernel), strides=[stride, stride], pads=pads)
+    assert rewritten("stem") == {"stem": 1}
+    assert_same({"x": noise(sizes[0], channels, *sizes[1:])})
+
+
+@few
+@given(st.sampled_from([2, 4, 8, 12]), st.integers(1, 5), st.integers(1, 2), sides)
+def test_groups(width, outputs, stride, side):
+    count = 96 // width
+    filters = noise(count * outputs, width, 3, 3)
+    conv(96, filters, group=count, strides=[stride, 1], pads=[1, 0, 1, 1])
+    assert rewritten("groups") == {"groups": 1}
+    assert_same({"x": noise(2, 96, side, 9)})
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "attributes"),
+    [
+        (3, (40, 3, 4, 4), {"strides": [4, 4], "pads": [1, 1, 1, 1]}),
+        (3, (40, 3, 4, 4), {"strides": [4, 4], "dilations": [2, 2]}),
+        (3, (40, 3, 3, 3), {"strides": [2, 2], "auto_pad": '"SAME_UPPER"'}),
+        (3, (32, 3, 3, 3), {"strides": [2, 2]}),
+        (64, (64, 1, 3, 3), {"group": 64}),
+        (64, (64, 64, 4, 4), {"strides": [4, 4]}),
+    ],
+)
+def test_other_convolutions_are_left_alone(channels, filters, attributes):
+    conv(channels, noise(*filters), **attributes)
+    assert rewritten(*catalog.REWRITES) == {}
+    assert not Path("new.onnx").exists()
+
+
+def shortcut(side, stride, other=None):
+    graphs.write(
+        f"(float[batch,4,{side},{side}] x, float[batch,6,{other},{other}] z) => (float[?,?,?,?] y) {{"
+        f" p = Conv<strides=[{stride},{stride}]>(x, a, b)\n q = Conv(z, c)\n y = Add(q, p) }}",
+        a=noise(24, 4, 1, 1),
+        b=noise(24),
+        c=noise(24, 6, 1, 1),
+    )
+
+
+@few
+@given(sides, st.integers(1, 3), st.integers(1, 3))
+def test_shortcut(side, stride, batch):
+    small = -(-side // stride)
+    shortcut(side, stride, small)
+    assert rewritten("shortcut") == {"shortcut": 1}
+    assert operators().count("Conv") == 1
+    assert_same({"x": noise(batch, 4, side, side), "z": noise(batch, 6, small, small)})
+
+
+@pytest.mark.parametrize("sides", [(8, 1), ("side", "other"), ("?", "?")])
+def test_a_sum_that_may_broadcast_is_no_shortcut(sides):
+    shortcut(sides[0], 1, sides[1])
+    assert rewritten("shortcut") == {}
+
+
+@few
+@given(
+    st.integers(33, 70).filter(lambda width: width % 8),
+    st.sampled_from(["Relu(h)", "Sigmoid(h)", "Clip(h, low)"]),
+    st.sampled_from(["Conv", "MatMul", "Gemm"]),
+)
+def test_channels(width, activation, operator):
+    shape, first, second, a, c = {
+        "Conv": ("batch,5,7,7", "Conv(x, a, b)", "Conv(t, c)", (width, 5, 3, 3), (6, width, 1, 1)),
+        "MatMul": ("batch,7,5", "Add(b, m)", "MatMul(t, c)", (5, width), (width, 6)),
+        "Gemm": ("batch,5", "Gemm(x, a, b)", "Gemm<transB=1>(t, c, d)", (5, width), (6, width)),
+    }[operator]
+    graphs.write(
+        f"(float[{shape}] x) => (float[{shape.replace('5', '?').replace('7', '?')}] y) {{"
+        f" {'m = MatMul(x, a)' * (operator == 'MatMul')}\n h = {first}\n t = {activation}\n y = {second} }}",
+        a=noise(*a),
+        b=noise(width),
+        c=noise(*c),
+        d=noise(6),
+        low=0.5,
+    )
+    assert rewritten("channels") == {"channels": 1}
+    assert_same({"x": noise(2, *map(int, shape.split(",")[1:]))})
+
+
+GELUS = {
+    "one node": "y = Gelu(x)",
+    "torch": "a = Div(x, root)\n e = Erf(a)\n s = Add(e, one)\n m = Mul(x, s)\n y = Mul(m, half)",
+    "half first": "m = Mul(half, x)\n a = Div(x, root)\n e = Erf(a)\n s = Add(one, e)\n y = Mul(s, m)",
+    "distributed": "m = Mul(x, half)\n a = Mul(m, root)\n e = Erf(a)\n s = Mul(e, m)\n y = Add(s, m)",
+    "tanh": "m = Mul(x, half)\n p = Pow(x, three)\n c = Mul(p, small)\n a = Add(x, c)\n"
+    " u = Mul(a, slope)\n e = Tanh(u)\n s = Add(e, one)\n y = Mul(m, s)",
+}
+NUMBERS = {"root": 2**0.5, "one": 1.0, "half": 0.5, "three": 3.0, "small": 0.044715}
+NUMBERS |= {"slope": (2 / np.pi) ** 0.5}
+
+
+@pytest.mark.parametrize("spelling", GELUS)
+@settings(max_examples=3)
+@given(scale=st.floats(0.1, 300))
+def test_gelu(spelling, scale):
+    opset = 20 if spelling == "one node" else 12
+    graphs.write(f"(float[n] x) => (float[n] y) {{ {GELUS[spelling]} }}", opset=opset, **NUMBERS)
+    assert rewritten("gelu") == {"gelu": 1}
+    assert operators() == ["Gelu"]
+    inputs = {"x": noise(999, scale=scale)}
+    difference = graphs.answer(inputs)["y"] - graphs.answer(inputs, "new.onnx")["y"]
+    assert np.abs(difference).max() < 5e-4
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        GELUS["torch"].replace("Div(x, root)", "Div(x, three)"),
+        GELUS["torch"].replace("Mul(x, s)", "Mul(z, s)"),
+        GELUS["torch"].replace("Mul(m, half)", "Mul(m, halves)"),
+        "s = Softplus(x)\n e = Tanh(s)\n y = Mul(x, e)",
+    ],
+)
+def test_what_only_looks_like_gelu_is_left_alone(body):
+    halves = np.full((1, 1), 0.5, np.float32)
+    graphs.write(f"(float[n] x, float[n] z) => (float[n] y) {{ {body} }}", halves=halves, **NUMBERS)
+    assert rewritten("gelu") == {}
+
+
+def norm(square="Pow(d, two)", divide="n = Div(d, r)", axis=-1):
+    graphs.write(
+        f"(float[batch,8,8] x) => (float[batch,8,8] y) {{ m = ReduceMean<axes=[{axis}]>(x)\n"
+        f" d = Sub(x, m)\n s = {square}\n v = ReduceMean<axes=[{axis}]>(s)\n e = Add(v, eps)\n"
+        f" r = Sqrt(e)\n {divide}\n g = Mul(scale, n)\n y = Add(g, bias) }}",
+        opset=11,
+        two=2.0,
+        eps=0.01,
+        scale=noise(8),
+        bias=noise(8, seed=1),
+    )
+
+
+@few
+@given(
+    st.sampled_from(["Pow(d, two)", "Mul(d, d)"]),
+    st.sampled_from(["n = Div(d, r)", "i = Reciprocal(r)\n n = Mul(i, d)"]),
+    st.sampled_from([-1, 2]),
+    st.floats(0.01, 100),
+)
+def test_layer_norm(square, divide, axis, scale):
+    norm(square, divide, axis)
+    assert rewritten("layer_norm") == {"layer_norm": 1}
+    assert operators() == ["LayerNormalization"]
+    assert_same({"x": noise(3, 8, 8, scale=scale) + np.float32(scale)})
+
+
+@pytest.mark.parametrize("change", [{"axis": 1}, {"square": "Mul(x, x)"}, {"square": "Mul(d, x)"}])
+def test_other_normalizations_are_left_alone(change):
+    norm(**change)
+    assert rewritten("layer_norm") == {}
+
+
+EXACT = [name for name, row in catalog.REWRITES.items() if row.is_exact]
+styles = st.fixed_dictionaries(
+    {
+        "exporter": st.sampled_from(["eager", "torchscript", "dynamo"]),
+        "fused": st.booleans(),
+        "norm_first": st.booleans(),
+        "masked": st.booleans(),
+        "token": st.sampled_from([None, 0, -1]),
+    }
+)
+
+
+@pytest.mark.parametrize(
+    ("names", "style"),
+    [
+        ("attention", {"exporter": "torchscript"}),
+        ("attention", {"exporter": "dynamo"}),
+        ("position_bias", {"positions": 5}),
+        ("heads", {"fused": True}),
+        ("qkv_bias", {}),
+        ("attention heads qkv_bias token_order", {}),
+        ("gelu_product", {"token": None}),
+        ("gelu_product norm_rows", {"token": None}),
+        ("unread_rows", {"token": 0}),
+        ("unread_rows", {"token": -1}),
+    ],
+)
+@settings(max_examples=6)
+@given(drawn=styles, batch=st.integers(1, 3), length=st.integers(1, 7))
+def test_a_transformer(names, style, drawn, batch, length):
+    transformer.write(**drawn | style)
+    assert names.split()[-1] in rewritten(*names.split())
+    assert_same(transformer.inputs(batch, style.get("positions", length)))
+
+
+@settings(max_examples=20)
+@given(styles, st.integers(1, 3), st.integers(1, 7))
+def test_all_exact_rewrites_together(style, batch, length):
+    transformer.write(**style)
+    applied = rewritten(*EXACT)
+    assert applied["qkv_bias"] == 6
+    assert applied.keys() >= {"token_order", "gelu_product", "norm_rows"}
+    assert_same(transformer.inputs(batch, length))
+
+
+def test_a_token_in_the_middle_or_one_that_is_read_twice_keeps_all_rows():
+    transformer.write(token=2)
+    assert rewritten("unread_rows") == {}
+    transformer.write(token=0, also_hidden=True)
+    assert rewritten("unread_rows") == {}
+
+
+def test_a_name_that_a_rewrite_would_give_is_not_taken_from_the_model():
+    graphs.write(
+        "(float[batch,3,8,8] x) => (float[?,?,?,?] y) { c = Conv<strides=[4,4]>(x, w)\n y = Mul(c, k) }",
+        w=noise(5, 3, 4, 4),
+        k=2.0,
+    )
+    model = onnx.load("m.onnx")
+    model.graph.node[1].name = "to_c/MatMul"
+    model.graph.node[1].input[1] = model.graph.initializer[1].name = "to_c/weight"
+    onnx.save(model, "m.onnx")
+    assert rewritten("patches") == {"patches": 1}
+    assert [n.op_type for n in onnx.load("new.onnx").graph.node if n.name == "to_c/MatMul"] == [
+        "Mul"
+    ]
+    assert_same({"x": noise(2, 3, 8, 8)})
