@@ -190,3 +190,36 @@ def test_the_terminal_shows_five_of_the_nodes_kept_higher(capsys):
     summarize(trtflow.Result(Path.cwd(), "unverified", description=Description(facts)))
     shown = capsys.readouterr().out
     assert shown.count("kept higher") == 5 and "195 more are in result.json" in shown
+
+
+def test_rewrites_are_tried_by_measurement_and_the_winner_records_its_own():
+    model = graphs.write(
+        "(float[batch,3,16,16] x) => (float[batch,8,4,4] y) {"
+        " c = Conv<strides=[4,4]>(x, a)\n h = Conv(c, b)\n r = Relu(h)\n y = Conv(r, d) }",
+        a=noise(8, 3, 4, 4, scale=0.1),
+        b=noise(43, 8, 1, 1, scale=0.3),
+        d=noise(8, 43, 1, 1, scale=0.1),
+    )
+    words = [*TUNE, HERE, model, "dims.batch=2", "tune.precisions=[fp32]"]
+    result = run(*words)
+    tried = {
+        frozenset(trial.optimization.rewrites if trial.optimization else ())
+        for trial in lookup.results_in(result.folder).values()
+    }
+    assert tried >= {frozenset(), frozenset({"patches"}), frozenset({"patches", "channels"})}
+    direct = run(f"config={result.folder}/winner.yaml", "output_dir=fresh")
+    chosen = direct.config["stages"]["optimize"]["rewrites"]
+    assert chosen == list(result.optimization.rewrites if result.optimization else ())
+    assert direct.optimization == result.optimization
+
+    facts = run(*words, "optimize.rewrites=[channels]").description.facts
+    assert [name for name in facts if name.startswith("trial")] == ["trial: fp32"]
+
+
+@pytest.mark.gpu
+def test_only_the_winner_is_built_with_the_range():
+    result = run(*TUNE, graphs.dense(), "tune.precisions=[fp16,fp32]")
+    trials = [each for each in lookup.results_in(result.folder).values() if each.is_trial]
+    assert all(profile.is_one_shape for trial in trials for profile in trial.profiles)
+    assert result.status == "verified" and not result.profiles[0].is_one_shape
+    assert {case.profile for case in result.validation.cases} == {0, 1, 2, 3}

@@ -1,14 +1,17 @@
 """`python -m trtflow`."""
 
+import gc
 import signal
 import sys
 
 import trtflow
 from trtflow.system.errors import TrtflowError
+from trtflow.system.worker import collect_garbage_rarely
 
 
 def main() -> None:
     words = sys.argv[1:]
+    collect_garbage_rarely()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
     try:
@@ -19,6 +22,8 @@ def main() -> None:
         from trtflow.entry.job import explain
 
         sys.exit(explain(error))
+    finally:
+        gc.freeze()  # or Python spends a tenth of a second on garbage as it exits
 
 
 def _dispatch(words: list[str]) -> None:

@@ -203,6 +203,16 @@ class TensorRTEngine(LoadedEngine):
         with self._device:
             self._pool.dedicate(shapes, None, insist=False)
 
+    def compile_in_range(self, shapes: Shapes, profile: int, *, specialize: bool) -> None:
+        """The general kernels for these shapes; with `specialize`, also their own."""
+        for own in (False, True) if specialize else (False,):
+            with (
+                self._device,
+                closing(Slot(self.native, self._device, profile, specialize=own)) as slot,
+            ):
+                slot.bind(shapes)
+                slot.rehearse()
+
     def kernels(self) -> bytes | None:
         """Those that it has compiled or been given."""
         with self._device:

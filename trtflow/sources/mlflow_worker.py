@@ -5,7 +5,6 @@ this process is killed the worker still closes the open runs.
 """
 
 import atexit
-import gc
 import os
 import re
 import sys
@@ -22,7 +21,8 @@ if TYPE_CHECKING:  # its import would delay the start of MLflow's worker
     from trtflow.config.settings import Store
 
 _RELEVANT = re.compile("^(MLFLOW|AWS|AZURE|GOOGLE|DATABRICKS)_|(?i:_proxy)$")
-_NO_TRACKING = {"tracking.enabled=false", "--version", "--cfg", "-c", "--info", "-i", "-sc"}
+_NO_TRACKING = {"tracking.enabled=false", "pipeline=inspect"}
+_NO_TRACKING |= {"--version", "--cfg", "-c", "--info", "-i", "-sc"}
 
 
 class MLflowWorker:
@@ -95,7 +95,6 @@ def prepare() -> None:
     # Recording needs none of these, and mlflow-skinny runs without them. docs/measurements.md has the gain.
     unneeded = {"numpy", "pandas", "pyarrow", "scipy"} - sys.modules.keys()
     sys.modules.update(dict.fromkeys(unneeded))  # type: ignore[arg-type]
-    gc.set_threshold(100_000)  # the imports make many objects, and no garbage
     try:
         import mlflow  # noqa: F401
     finally:

@@ -1,6 +1,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from trtflow import backends
 from trtflow.artifacts import Context, Description, Profile, Settings
 from trtflow.backends.options import Unsupported
 from trtflow.graph.cached import facts_of
@@ -45,6 +46,8 @@ def inspect(settings: Settings, context: Context) -> Description:
 
 
 def _model(settings: Settings, context: Context) -> Description:
+    # TensorRT loads in its worker while this process reads the graph.
+    context.on_first_miss = backends.create(settings.backend, settings.machine).start
     model = find_model(settings.model, settings.store, context)
     found = facts_of(model.path, context)
     facts = {

@@ -2,11 +2,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from trtflow import backends
-from trtflow.artifacts import Context, Model, Network, Optimization, Profiles, Settings, Skipped
+from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Skipped
 from trtflow.config.precisions import FP32
 from trtflow.graph.cached import content_hash, versions
 from trtflow.optimize import catalog
+from trtflow.optimize.cached import defaults, rewritten
+from trtflow.system.errors import listed
 
 
 def optimize(
@@ -28,36 +29,18 @@ def optimize(
     for name in rewrites or ():
         if obstacle := catalog.REWRITES[name].obstacle(precision):
             context.warn(f"optimize.rewrites: {name} is left out, as {obstacle}.")
-    is_asked = rewrites is not None
-    if rewrites is None:
-        backend = backends.create(settings.backend, settings.machine)
-        rewrites = () if settings.partition.enabled else backend.rewrites(precision)
-    source = (content_hash(network.path, context), versions())
-
-    def rewritten(chosen: list[catalog.Rewrite]) -> tuple[Path, Optimization]:
-        external = precision != FP32  # the conversion then reads only the weights that it needs
-
-        def make(folder: Path) -> tuple[Path, Optimization | None]:
-            from trtflow.optimize import rewriting
-
-            path = folder / "optimized.onnx"
-            return path, rewriting.optimize(network.path, path, chosen, external=external)
-
-        found = context.cached((source, chosen, external), make) if chosen else None
-        if not (found and found[1]):
-            raise Skipped("no rewrite applies")
-        return found[0], found[1]
-
-    chosen = catalog.usable(rewrites, precision, network.operators)
-    path, optimization = rewritten(chosen)
-    inexact = catalog.inexact(optimization.rewrites)
-    if inexact and not is_asked:
-        error = _deviation(model, network, path, profiles, settings, context)
+    names = defaults(settings) if rewrites is None else rewrites
+    found = rewritten(network, names, precision, context)
+    if found and rewrites is None and (inexact := catalog.inexact(found[1].rewrites)):
+        error = _deviation(model, network, found[0], profiles, settings, context)
         if not error <= catalog.most_deviation(precision):
             context.warn(
-                f"optimize: {', '.join(inexact)} is left out, as it moves this model's outputs by {error:.2g}."
+                f"optimize: {listed(inexact)} is left out, as it moves this model's outputs by {error:.2g}."
             )
-            path, optimization = rewritten([row for row in chosen if row.is_exact])
+            found = rewritten(network, set(names) - set(inexact), precision, context)
+    if not found:
+        raise Skipped("no rewrite applies")
+    path, optimization = found
     sha256 = content_hash(path, context)
     return replace(network, path=path, sha256=sha256, optimization=optimization)
 

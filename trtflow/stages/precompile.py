@@ -27,7 +27,7 @@ def precompile(engine: Engine, model: Model, settings: Settings, context: Contex
         cases = cases_for(model, manifest.inputs, engine.profiles, settings.sampling, context)
         with gpu.working(device):
             require_compiles(engine, cases, settings.machine, context)
-            kernels = compile_kernels(engine, settings.machine, device, context)
+            kernels = compile_kernels(engine, cases, settings.machine, device, context)
         if kernels is None:
             raise Skipped("TensorRT gives out no kernels for this engine")
         if manifest.sealed and (cipher := cipher_for(settings.encryption)):

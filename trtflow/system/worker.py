@@ -1,5 +1,6 @@
 """Calling functions in a child process, so that a native crash or a slow import stays there."""
 
+import gc
 import importlib
 import os
 import pickle
@@ -158,6 +159,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def collect_garbage_rarely() -> None:
+    """For a process of our own. Imports and graphs make many objects, and hardly any garbage."""
+    gc.set_threshold(100_000)
+
+
 def forget_after_fork(forget: Callable[[], None]) -> None:
     """A forked child must not talk to its parent's workers."""
     if hasattr(os, "register_at_fork"):
@@ -178,6 +184,7 @@ def _reply(kind: str, value: object) -> None:
 
 def serve() -> None:
     global _replies
+    collect_garbage_rarely()
     _replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()

@@ -28,8 +28,16 @@ _UNPLACED = {"after": None, "before": None}
 
 class Configs:
     def __init__(
-        self, invocation: Invocation, profiles: Profiles, targets: Sequence[Target], around: str
+        self,
+        invocation: Invocation,
+        profiles: Profiles,
+        targets: Sequence[Target],
+        around: str,
+        *,
+        screens: bool,
     ) -> None:
+        """With `screens`, trials have only the one-shape profiles, and only the winner the range."""
+        self.screens = screens
         tuner = invocation.stages.giving(Revision)
         self.stages = Pipeline(stage for stage in invocation.stages if stage is not tuner)
         self._profiles, self._targets = profiles, targets
@@ -63,14 +71,17 @@ class Configs:
         """The setting that keeps nodes of this precision higher."""
         return self._around if precision_named(precision).is_quantized else FP32
 
+    def profiles_of(self, candidate: Candidate) -> Profiles:
+        added = one_shape_profiles(self._profiles, self._targets) if candidate.one_shapes else ()
+        return Profiles((*self._profiles, *added))
+
     def to_build(self, candidate: Candidate) -> Tree:
-        profiles = list(self._profiles)
-        if candidate.one_shapes:
-            profiles += one_shape_profiles(self._profiles, self._targets)
         pin = self.pin_for(candidate.precision)
         conversion: Tree = {pin: [*(self.stages.setting(Network, pin) or ()), *candidate.kept]}
         if candidate.fp32_sums:
             conversion["fp32_sums"] = True
+        if candidate.rewrites is not None:
+            conversion["rewrites"] = list(candidate.rewrites)
         shapes = {"shapes": [spell_shapes(target.shapes) for target in self._targets]}
         config = self._base
         for kind, values in (
@@ -79,7 +90,7 @@ class Configs:
             (Benchmark, shapes),
         ):
             config = merge(config, {"stages": self.stages.placed(kind, values)})
-        spelled = [_spelled(profile) for profile in profiles]
+        spelled = [_spelled(profile) for profile in self.profiles_of(candidate)]
         return config | {
             "precision": candidate.precision,
             "dims": {},
@@ -98,9 +109,12 @@ class Configs:
             s.name: _UNPLACED | {"after": name} for s, name in zip(order, ahead, strict=False)
         }
         quick = self.stages.placed(Benchmark, {"warmup": 0.03, "seconds": 0.08})
-        return merge(
-            self.to_build(candidate), {"data_part": "search", "stages": merge(placed, quick)}
-        )
+        config = self.to_build(candidate)
+        if self.screens:
+            config["profiles"] = list(
+                map(_spelled, one_shape_profiles(Profiles(()), self._targets))
+            )
+        return merge(config, {"data_part": "search", "stages": merge(placed, quick)})
 
     def to_check(self, candidate: Candidate, engine: str) -> Tree:
         """A trial's engine, on the samples that no trial has seen."""

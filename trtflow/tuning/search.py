@@ -1,12 +1,13 @@
-"""The order of the search: precisions, then repairing those that missed, then builder settings."""
+"""The order of the search: precisions, repairs of those that missed, settings, then rewrites."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trtflow.config.precisions import FP16, FP32
+from trtflow.config.precisions import FP16, FP32, precision_named
 from trtflow.tuning.repair import Repair
+from trtflow.tuning.rewrites import Rewrites
 from trtflow.tuning.space import Candidate
 from trtflow.tuning.trials import Trial, Trials
 
@@ -20,12 +21,14 @@ class Search:
         trials: Trials,
         repair: Callable[[Trial], Repair | None],
         variations: Sequence[Mapping[str, Any]],
+        rewrites: Rewrites,
         *,
+        screens: bool,
         may_drop_tf32: bool,
         may_widen_sums: bool,
     ) -> None:
         self._trials, self._repair = trials, repair
-        self._variations = variations
+        self._variations, self._rewrites, self._screens = variations, rewrites, screens
         self._may_drop_tf32, self._may_widen_sums = may_drop_tf32, may_widen_sums
         self.repairs: dict[str, Repair] = {}
 
@@ -44,19 +47,38 @@ class Search:
         tried = self._trials.run([*first, *self._others_like(likely)])
         self._trials.run(replace(t.candidate, one_shapes=False) for t in tried if t.excess)
         missed = [
-            t for t in self._trials.done.values() if t.missed_budget and not t.candidate.build
+            t for t in self._trials.done.values() if t.missed_budget and _is_plain(t.candidate)
         ]
         for trial in sorted(missed, key=lambda trial: trial.error * trial.score):
             if not trial.excess and not self._trials.out_of_time:
                 self._try_to_repair(trial)
-        if (best := self.best) and replace(
-            best.candidate, build=(), one_shapes=one_shapes
-        ) != likely:
-            self._trials.run(self._others_like(best.candidate, self._range_keeps_up(likely)))
+        if best := self.best:
+            unvaried = replace(best.candidate, build=(), rewrites=None, left_out=())
+            if replace(unvaried, one_shapes=one_shapes) != likely:
+                self._trials.run(self._others_like(best.candidate, self._range_keeps_up(likely)))
+        if self.best:
+            self._sift_rewrites(self.best.candidate)
 
     def _others_like(self, candidate: Candidate, range_alone: bool = True) -> list[Candidate]:
         varied = [candidate.with_build(**settings) for settings in self._variations]
-        return [replace(candidate, one_shapes=False), *varied] if range_alone else varied
+        varied += [self._rewrites.with_none(candidate), self._rewrites.with_all(candidate)]
+        if range_alone and not self._screens:
+            varied.insert(0, replace(candidate, one_shapes=False))
+        return varied
+
+    def _sift_rewrites(self, best: Candidate) -> None:
+        """Leave out one at a time, unless they are this library's defaults and clearly gain."""
+        every = self._rewrites.with_all(best)
+        whole, bare = (self._trials.done.get(c) for c in (every, self._rewrites.with_none(best)))
+        names = self._rewrites.of(every)
+        if not (whole and bare) or len(names) < 2:
+            return
+        if self._rewrites.defaults(best.precision) and whole.score < bare.score * _WORTH_A_TRIAL:
+            return
+        without = {self._rewrites.without(every, [name]): name for name in names}
+        tried = self._trials.run(without)
+        harmful = [without[t.candidate] for t in tried if t.score < whole.score * _WORTH_A_TRIAL]
+        self._trials.run([self._rewrites.without(every, harmful)])
 
     def _range_keeps_up(self, candidate: Candidate) -> bool:
         """Whether the range alone is worth a try in another precision, going by this one."""
@@ -65,8 +87,24 @@ class Search:
         return not (both and alone and both.score < alone.score * _WORTH_A_TRIAL)
 
     def _could_win(self, trial: Trial) -> bool:
-        """A repair only makes a candidate slower."""
-        return trial.score < (self.best.score if self.best else math.inf) * _WORTH_A_TRIAL
+        """A repair moves a candidate's time toward fp32's, the further the more it missed by.
+
+        Errors add as squares. Even if half of the work caused all of the error, that share of the
+        half would have to go back to fp32.
+        """
+        score, validation = trial.score, trial.result.validation
+        wide = self._trials.done.get(Candidate(FP32, trial.candidate.one_shapes))
+        is_rounded = not precision_named(trial.candidate.precision).can_overflow
+        if (
+            is_rounded
+            and wide
+            and wide.passed
+            and validation
+            and validation.tolerance < trial.error
+        ):
+            share = 1 - (validation.tolerance / trial.error) ** 2
+            score += share / 2 * max(wide.score - score, 0)
+        return score < (self.best.score if self.best else math.inf) * _WORTH_A_TRIAL
 
     def _try_to_repair(self, trial: Trial) -> None:
         if not self._could_win(trial):
@@ -77,9 +115,10 @@ class Search:
         if (repair := self._repair(trial)) is None:
             return
         self.repairs[trial.candidate.precision] = repair
-        tried = self._trials.run(
-            each for one in repair.candidates(trial) for each in self._more_exact(one)
-        )
+        repaired = [each for one in repair.candidates(trial) for each in self._more_exact(one)]
+        if (exact := self._rewrites.exact(trial.candidate)) != trial.candidate:
+            repaired += [exact, self._rewrites.exact(repaired[-1])]
+        tried = self._trials.run(repaired)
         for _ in range(_RETRIES):
             missed = [each for each in tried if each.missed_budget]
             closest = min(missed, key=lambda each: each.error, default=None)
@@ -96,3 +135,7 @@ class Search:
         if self._may_drop_tf32 and candidate.precision in (FP32, FP16):
             ways.append(ways[-1].with_build(tf32=False))
         return ways
+
+
+def _is_plain(candidate: Candidate) -> bool:
+    return not candidate.build and candidate.rewrites is None

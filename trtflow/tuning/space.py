@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
@@ -11,6 +11,9 @@ from trtflow.config.settings import ProfileSettings, Shapes
 from trtflow.flow.digest import digest
 from trtflow.graph.profiles import resolve
 from trtflow.system.errors import TrtflowError
+
+if TYPE_CHECKING:
+    from trtflow.samples.cases import Cases
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,21 @@ class Candidate:
     kept: tuple[str, ...] = ()
     fp32_sums: bool = False
     build: tuple[tuple[str, Any], ...] = ()
+    rewrites: tuple[str, ...] | None = None
+    """None for the default ones."""
+    left_out: tuple[str, ...] = ()
+    """The rewrites that match the model and are not among those, for its name."""
 
     @property
     def name(self) -> str:
         parts = [self.precision]
         if self.one_shapes:
             parts.append("one-shape profiles")
+        if self.rewrites == ():
+            parts.append("no rewrites")
+        elif self.rewrites:
+            but = f" but {' and '.join(self.left_out)}" if self.left_out else ""
+            parts.append(f"all rewrites{but}")
         if self.fp32_sums:
             parts.append("fp32 sums")
         if self.kept:
@@ -80,3 +92,15 @@ def targets_of(
 def one_shape_profiles(profiles: Profiles, targets: Sequence[Target]) -> list[Profile]:
     """For the targets that don't have one already."""
     return profiles.lacking(target.shapes for target in targets)
+
+
+def can_screen(cases: "Cases") -> bool:
+    """Whether one-shape profiles hold every sample: there is no data, or only the batch varies."""
+    if not cases.data:
+        return True
+    first, *others = cases.profiles
+    return not others and all(
+        low == high or axis == cases.axes.get(span.name)
+        for span in first.ranges
+        for axis, (low, high) in enumerate(zip(span.min, span.max, strict=True))
+    )

@@ -16,12 +16,14 @@ from trtflow.artifacts import (
     Recipe,
     Settings,
 )
-from trtflow.config.precisions import FP32, PrecisionName
+from trtflow.config.precisions import FP16, FP32, PrecisionName
 from trtflow.entry.job import Job
 from trtflow.entry.yaml_files import merge
 from trtflow.flow.runner import Invocation, Revision
 from trtflow.flow.typed import Size
 from trtflow.graph.facts import PRODUCTS
+from trtflow.optimize import catalog
+from trtflow.optimize.cached import rewritten
 from trtflow.system.errors import CannotRun, TrtflowError
 from trtflow.tuning.space import Traffic
 
@@ -58,15 +60,21 @@ def tune(
     from trtflow.tuning.configs import Configs
     from trtflow.tuning.precisions import to_try
     from trtflow.tuning.repair import Repair
+    from trtflow.tuning.rewrites import Rewrites
     from trtflow.tuning.search import Search
     from trtflow.tuning.trials import Objective, Trial, Trials
 
     sampling = settings.sampling
-    if settings.data and cases_for(model, network.inputs, profiles, sampling, context).count() < 3:
+    cases = cases_for(model, network.inputs, profiles, sampling, context)
+    if settings.data and cases.count() < 3:
         raise TrtflowError("tuning takes three samples at least: one is held out for the winner.")
     targets = space.targets_of(profiles, traffic, network.inputs)
     objective = Objective(settings.objective, targets, max_memory, max_size)
-    configs = Configs(invocation, profiles, targets, backend.around)
+    one_shapes = backend.uses_gpu and bool(space.one_shape_profiles(profiles, targets))
+    # Where each shape of a range has to be compiled, that is most of a trial's time.
+    screens = one_shapes and backend.compiles_at_load(backend.library)
+    screens = screens and not (max_memory or max_size) and space.can_screen(cases)
+    configs = Configs(invocation, profiles, targets, backend.around, screens=screens)
     stages = configs.stages
 
     def is_left_open(kind: type, setting: str) -> bool:
@@ -92,17 +100,22 @@ def tune(
         configs, objective, settings, invocation.overrides, context, time.time() + seconds
     )
     has_products = backend.uses_gpu and bool(network.operators.keys() & PRODUCTS)
+    found = None
+    if is_left_open(Network, "rewrites") and network.precision == FP32:
+        found = rewritten(network, catalog.REWRITES, FP16 if FP16 in chosen else chosen[0], context)
     search = Search(
         trials,
         repair,
         [each for each in backend.variations() if all(is_left_open(Plan, key) for key in each)],
+        Rewrites(list(found[1].rewrites) if found else (), settings),
+        screens=screens,
         may_drop_tf32=backend.can_drop_tf32 and is_left_open(Plan, "tf32"),
         may_widen_sums=has_products and stages.setting(Network, "fp32_sums") is False,
     )
     winner: summary.Winner | None = None
     context.on_finish.append(lambda: summary.write_report(trials, winner, settings.objective))
     try:
-        search.run(chosen, backend.uses_gpu and bool(space.one_shape_profiles(profiles, targets)))
+        search.run(chosen, one_shapes)
         winner = outcome.choose(
             search, trials, objective, model, sampling, settings.machine, context
         )
@@ -113,11 +126,12 @@ def tune(
     if max_size:  # the engine that is built must be the one that was held to the limit
         config = merge(config, {"stages": stages.placed(Batching, {"max_sizes": 0})})
     context.data_part = "holdout"
-    assert trial.result.profiles is not None
+    applied = list(trial.result.optimization.rewrites) if trial.result.optimization else []
+    recorded = merge(config, {"stages": stages.placed(Network, {"rewrites": applied})})
     return (
-        Profiles(trial.result.profiles),
+        configs.profiles_of(trial.candidate),
         replace(settings, precision=trial.candidate.precision),
         Revision({stage.name: config["stages"][stage.name] for stage in stages}),
-        outcome.recipe(config, model, context),
+        outcome.recipe(recorded, model, context),
         summary.describe(winner, trials, settings.objective, context),
     )

@@ -1,0 +1,48 @@
+"""Which sets of graph rewrites a search tries."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from trtflow.artifacts import Settings
+from trtflow.optimize import catalog
+from trtflow.optimize.cached import defaults
+from trtflow.tuning.space import Candidate
+
+
+@dataclass(frozen=True)
+class Rewrites:
+    matching: Sequence[str]
+    """Those that match this model; none if the user has chosen."""
+    settings: Settings
+
+    def defaults(self, precision: str) -> Sequence[str]:
+        return defaults(replace(self.settings, precision=precision))
+
+    def _usable(self, candidate: Candidate) -> tuple[str, ...]:
+        rows = (catalog.REWRITES[name] for name in self.matching)
+        return tuple(row.name for row in rows if not row.obstacle(candidate.precision))
+
+    def of(self, candidate: Candidate) -> tuple[str, ...]:
+        if candidate.rewrites is not None:
+            return candidate.rewrites
+        unasked = self.defaults(candidate.precision)
+        return tuple(name for name in self._usable(candidate) if name in unasked)
+
+    def _with(self, candidate: Candidate, names: tuple[str, ...]) -> Candidate:
+        plain = replace(candidate, rewrites=None, left_out=())
+        if names == self.of(plain):
+            return plain
+        left_out = tuple(name for name in self._usable(candidate) if name not in names)
+        return replace(candidate, rewrites=names, left_out=left_out)
+
+    def with_none(self, candidate: Candidate) -> Candidate:
+        return self._with(candidate, ())
+
+    def with_all(self, candidate: Candidate) -> Candidate:
+        return self._with(candidate, self._usable(candidate))
+
+    def without(self, candidate: Candidate, names: Sequence[str]) -> Candidate:
+        return self._with(candidate, tuple(n for n in self.of(candidate) if n not in names))
+
+    def exact(self, candidate: Candidate) -> Candidate:
+        return self.without(candidate, catalog.inexact(self.of(candidate)))
