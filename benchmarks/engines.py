@@ -4,8 +4,9 @@
 
 Needs a GPU, torch, timm and transformers. FOLDER gets the models, which have seeded weights.
 Everything is compiled first, side by side, and then timed in turns in a CUDA graph. torch.compile
-gets frozen weights, channels last, cuDNN's search and fp16 inputs, and is timed in its default mode
-and with max-autotune. PEERS=0 leaves it out, and LAYERS=1 also prints where each engine's time goes.
+gets frozen weights, channels last, cuDNN's search and fp16 inputs. MODES lists its modes to time:
+"default" unless it is set, and "default max-autotune-no-cudagraphs" takes minutes more a model.
+What is not ready after SECONDS_TO_COMPILE is left out. LAYERS=1 also prints where each engine's time goes.
 """
 
 import multiprocessing
@@ -13,9 +14,10 @@ import os
 import re
 import subprocess
 import sys
+import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -25,11 +27,13 @@ from models import batched, export, sample
 from timing import TRTFLOW
 
 import trtflow
+from trtflow.graph.session import Session
 
 CASES = "resnet50:32 vit_base:32 bert_base:32 convnext:32 swin:32 resnext:32"
 CASES += " efficientnet:32 whisper:8 llama:32 vit_base:1"
-MODES = ("default", "max-autotune-no-cudagraphs") if os.environ.get("PEERS") != "0" else ()
+MODES = os.environ.get("MODES", "default").split()
 ENGINES = {"trtflow": [], "plain": ["optimize.rewrites=[]"]}
+SECONDS = float(os.environ.get("SECONDS_TO_COMPILE", 3600))
 ROUNDS, RUNS = 5, 20
 compiled = {}  # in a peer's process
 
@@ -68,15 +72,24 @@ def time_peer():
 
 
 def build(name, batch, title):
-    """The tolerance changes no engine. It lets one whose seeded weights miss 0.01 be timed too."""
+    """A whole batch on the CPU would take longer than all the rest, so `compare` checks four rows."""
     output = Path("runs", f"{name}-{batch}-{title}")
     words = [f"model={name}.onnx", f"+dims.batch={batch}", f"data={name}.npz", "precision=fp16"]
-    words += ["validate.tolerance=0.1", "~stages.benchmark", "tracking.enabled=false"]
+    words += ["~stages.validate", "~stages.benchmark", "tracking.enabled=false"]
     command = [*TRTFLOW, *words, f"output_dir={output}", *ENGINES[title]]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stdout + done.stderr)
     return trtflow.Result.read(max(output.glob("2*/*/result.json")).parent)
+
+
+def reference(name, batch):
+    inputs = {key: array[:4] for key, array in sample(name, batch).items()}
+    return Session(Path(f"{name}.onnx"))(inputs)["y"]
+
+
+def worst_error(got, right):
+    return max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(got, right, strict=False))
 
 
 def print_layers(engine, inputs):
@@ -90,7 +103,7 @@ def print_layers(engine, inputs):
         print(f"    {ms:.3f} ms in {counts[kind]} x {kind}")
 
 
-def compare(name, batch, results, peers):
+def compare(name, batch, results, right, peers):
     inputs = sample(name, batch)
     with ExitStack() as stack:
         timers = {mode: lambda peer=peer: peer.submit(time_peer).result() for mode, peer in peers}
@@ -102,7 +115,9 @@ def compare(name, batch, results, peers):
             timers[title] = partial(gpu_ms, partial(slot.launch, slot.stream), stream)
         rounds = [[timer() for timer in timers.values()] for _ in range(ROUNDS)]
         ms = dict(zip(timers, np.median(rounds, axis=0), strict=True))
-        errors = ", ".join(f"{title} {r.validation.error:.4f}" for title, r in results.items())
+        errors = ", ".join(
+            f"{t} {worst_error(e(inputs)['y'], right):.5f}" for t, e in engines.items()
+        )
         print(f"{name}, batch {batch}:", ", ".join(f"{key} {t:.3f}" for key, t in ms.items()))
         optimization = results["trtflow"].optimization
         print(f"  errors: {errors}; rewrites:", *(optimization.rewrites if optimization else ()))
@@ -113,26 +128,35 @@ def compare(name, batch, results, peers):
 
 
 def main(cases):
-    spawn = multiprocessing.get_context("spawn")
+    spawn, started = multiprocessing.get_context("spawn"), time.time()
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")
     peers = {(*case, mode): ProcessPoolExecutor(1, spawn) for case in cases for mode in MODES}
-    compiling = {key: peer.submit(compile_peer, *key) for key, peer in peers.items()}
+    jobs = {key: peer.submit(compile_peer, *key) for key, peer in peers.items()}
     for name in dict(cases):
         export(name, ".")
         np.savez(f"{name}.npz", **sample(name, 4))
-    with ThreadPoolExecutor(max(os.cpu_count() // 2, 1)) as pool:
-        built = {(*c, title): pool.submit(build, *c, title) for c in cases for title in ENGINES}
-    for key, future in (compiling | built).items():
-        if error := future.exception():
-            print(*key, "failed:", str(error)[-600:])
+    pool = ThreadPoolExecutor(max(os.cpu_count() // 2, 1))
+    for case in cases:
+        jobs |= {(*case, title): pool.submit(build, *case, title) for title in ENGINES}
+        jobs[*case, "reference"] = pool.submit(reference, *case)
+    ready, keys = {}, {job: key for key, job in jobs.items()}
+    with suppress(TimeoutError):
+        for job in as_completed(keys, SECONDS):
+            if error := job.exception():
+                print(*keys[job], "failed:", str(error)[-600:])
+            else:
+                ready[keys[job]] = job.result()
+                print(f"{time.time() - started:.0f} s:", *keys[job], "is ready", file=sys.stderr)
     gains = []
     for case in cases:
-        if not any(built[*case, title].exception() for title in ENGINES):
-            results = {title: built[*case, title].result() for title in ENGINES}
-            ready = [(m, peers[*case, m]) for m in MODES if not compiling[*case, m].exception()]
-            gains.append(compare(*case, results, ready))
+        if all((*case, part) in ready for part in (*ENGINES, "reference")):
+            results = {title: ready[*case, title] for title in ENGINES}
+            compiled_peers = [(m, peers[*case, m]) for m in MODES if (*case, m) in ready]
+            gains.append(compare(*case, results, ready[*case, "reference"], compiled_peers))
     means = np.exp(np.log(gains).mean(axis=0))
     print("geometric mean: {:.2f} x the plain conversion, {:.2f} x torch.compile".format(*means))
+    for process in multiprocessing.active_children():
+        process.kill()
 
 
 if __name__ == "__main__":

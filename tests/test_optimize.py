@@ -1,5 +1,7 @@
 """The optimize stage in the pipeline: its defaults, its record, and the original names."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from conftest import RIGHT, cli, refused, run, statuses
 from graphs import noise
 from trtflow.artifacts import Library
 from trtflow.backends.tensorrt import library
+from trtflow.graph import io
 from trtflow.optimize import catalog
 from trtflow.precision import tables
 
@@ -152,7 +155,7 @@ def test_layer_times_go_by_the_original_names():
     result = run(*words, "convert.scales=[normal]", "benchmark.layers=true")
     names = {node for layer in result.benchmark.main.layers for node in layer.nodes}
     assert {"to_qkv1", "to_up0", "to_gelu0", "to_mlp_norm1"} <= names
-    assert not any(name.startswith("to_") and "/" in name for name in names)
+    assert {name for name in names if "/" in name and not name.endswith("/Cast")} == set()
 
 
 def test_the_rewritten_graph_is_cached_and_can_be_reproduced():
@@ -162,3 +165,17 @@ def test_the_rewritten_graph_is_cached_and_can_be_reproduced():
     assert (
         again.optimization == first.optimization == trtflow.Result.read(first.folder).optimization
     )
+
+
+@pytest.mark.parametrize("inline_limit", [2**29, 0])
+def test_a_later_stage_of_the_users_own_can_load_the_graph(inline_limit, monkeypatch):
+    monkeypatch.setattr(io, "_INLINE_LIMIT", inline_limit)
+    Path("mine.py").write_text("""
+import onnx
+from trtflow.artifacts import Network
+def look(network: Network) -> None:
+    assert network.optimization and onnx.load(network.path).graph.initializer
+""")
+    words = [cnn(), "+dims.batch=1", "+dims.height=12", "+dims.width=12", "precision=fp16"]
+    mine = ["+stages.look._target_=mine.look", "+stages.look.before=convert"]
+    assert statuses(run(*words, *mine, "pipeline=build"))["look"] == "done"

@@ -96,6 +96,11 @@ class Backend(ABC):
             raise TrtflowError(f"build.{name} is TensorRT's; backend={self.name} can't honour it.")
         return None
 
+    @property
+    def slow_precisions(self) -> tuple[str, ...]:
+        """Those that were measured to be slower than fp16 on this device, whatever the model."""
+        return ()
+
     def rewrites(self, precision: str) -> tuple[str, ...]:
         """The graph rewrites that were measured to make its engines faster in this precision."""
         return ()

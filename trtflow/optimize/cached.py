@@ -5,7 +5,6 @@ from pathlib import Path
 
 from trtflow import backends
 from trtflow.artifacts import Context, Network, Optimization, Settings
-from trtflow.config.precisions import FP32
 from trtflow.graph.cached import content_hash, versions
 from trtflow.optimize import catalog
 
@@ -21,14 +20,13 @@ def rewritten(
 ) -> tuple[Path, Optimization] | None:
     """None if none of these rewrites suits the precision and matches the graph."""
     chosen = catalog.usable(names, precision, network.operators)
-    external = precision != FP32  # the conversion then reads only the weights that it needs
 
     def make(folder: Path) -> tuple[Path, Optimization] | None:
         from trtflow.optimize import rewriting
 
         path = folder / "optimized.onnx"
-        optimization = rewriting.optimize(network.path, path, chosen, external=external)
+        optimization = rewriting.optimize(network.path, path, chosen)
         return (path, optimization) if optimization else None
 
-    key = (content_hash(network.path, context), chosen, external, versions())
+    key = (content_hash(network.path, context), chosen, versions())
     return context.cached(key, make) if chosen else None

@@ -70,8 +70,8 @@ def inexact(names: Iterable[str]) -> list[str]:
 
 
 def most_deviation(precision: str) -> float:
-    """Errors add as squares, so half of the default budget leaves 87% of it for rounding."""
-    return (precision_named(precision).tolerance or 0) / 2
+    """Errors add as squares, so this leaves nine tenths of the default budget for rounding."""
+    return 0.4 * (precision_named(precision).tolerance or 0)
 
 
 def _known(name: str) -> str:

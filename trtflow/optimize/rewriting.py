@@ -26,15 +26,13 @@ _GLUE = "trtflow.glue"
 """Marks a new node that only moves values, so that it passes no names on to what replaces it."""
 
 
-def optimize(
-    source: Path, target: Path, rewrites: Sequence[Rewrite], *, external: bool = False
-) -> Optimization | None:
+def optimize(source: Path, target: Path, rewrites: Sequence[Rewrite]) -> Optimization | None:
     """Writes `target`, unless nothing matches."""
     rewriter = Rewriter(io.load(source))
     for rewrite in rewrites:
         rewriter.apply(rewrite)
     if optimization := rewriter.finish():
-        io.save(rewriter.model, target, external=external)
+        io.save(rewriter.model, target)
     return optimization
 
 

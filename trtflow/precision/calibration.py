@@ -1,5 +1,6 @@
 """The samples on which a conversion measures its ranges."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -18,19 +19,31 @@ class Calibration:
     def __init__(self, cases: Cases, scales: Sequence[Scale]) -> None:
         self._cases, self._scales = cases, tuple(scales)
         self.kind: Literal["real", "random"] = "real" if cases.data else "random"
-
-    def _distinct(self, corners: tuple[str, ...]) -> list[dict[str, Shape]]:
-        """Where samples don't mix, batch size changes no range: all batch sizes share the work."""
-        cases, found = self._cases, []
         dims = {t.dims[cases.axes[t.name]] for t in cases.inputs if t.name in cases.axes}
         apart = None not in dims and all(dims & {*tensor.dims} for tensor in cases.model.outputs)
-        for corner in cases.profiles.corners(corners):
+        self._row_axes = cases.axes if apart else {}
+        """Where samples don't mix, batch size changes no range, so fewer rows will do."""
+
+    def _distinct(self, corners: tuple[str, ...]) -> list[dict[str, Shape]]:
+        found = []
+        for corner in self._cases.profiles.corners(corners):
             shapes = dict(corner.shapes)
-            for name, axis in cases.axes.items() if apart else ():
+            for name, axis in self._row_axes.items():
                 shapes[name] = (*shapes[name][:axis], _ROWS, *shapes[name][axis + 1 :])
             if shapes not in found:
                 found.append(shapes)
         return found
+
+    def _first_rows(self, inputs: Arrays, count: int) -> Arrays:
+        cut = {
+            name: inputs[name][(slice(None),) * axis + (slice(count),)]
+            for name, axis in self._row_axes.items()
+        }
+        return inputs | cut
+
+    def a_few(self) -> list[Arrays]:
+        """Two small calls."""
+        return [self._first_rows(inputs, _ROWS) for inputs, _ in itertools.islice(self, 2)]
 
     def _largest(self) -> list[dict[str, Shape]]:
         every = self._distinct(("max",))
@@ -53,7 +66,10 @@ class Calibration:
         """Each call's inputs, and whether they are a worst case rather than typical."""
         cases = self._cases
         if cases.data:
-            yield from ((case.inputs, False) for case in cases.real(once=True))
+            for case in cases.real(once=True):
+                count = len(set(case.rows))  # the others repeat these, to fill a batch
+                is_filled = count < len(case.rows)
+                yield self._first_rows(case.inputs, count) if is_filled else case.inputs, False
             return
         seed = (cases.seed, synthetic.RANGES)
         for shapes in self._largest():

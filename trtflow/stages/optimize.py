@@ -4,9 +4,10 @@ from typing import Annotated
 
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Skipped
 from trtflow.config.precisions import FP32
-from trtflow.graph.cached import content_hash, versions
+from trtflow.graph.cached import content_hash, facts_of, versions
 from trtflow.optimize import catalog
 from trtflow.optimize.cached import defaults, rewritten
+from trtflow.system import files
 from trtflow.system.errors import listed
 
 
@@ -42,6 +43,12 @@ def optimize(
         raise Skipped("no rewrite applies")
     path, optimization = found
     sha256 = content_hash(path, context)
+    if weights := facts_of(path, context).weights:
+        # A user's stage may come next, and onnx.load refuses weights that are the cache's links.
+        folder = context.cache.new_folder()
+        for name in (path.name, *weights):
+            files.copy(path.with_name(name), folder / name)
+        path = folder / path.name
     return replace(network, path=path, sha256=sha256, optimization=optimization)
 
 
@@ -58,8 +65,8 @@ def _deviation(
     from trtflow.samples.cases import cases_for
 
     cases = cases_for(model, network.inputs, profiles, settings.sampling, context, building=True)
-    inputs, _ = next(iter(Calibration(cases, ("normal",))))
+    calls = Calibration(cases, ("normal",)).a_few()
     graphs = [content_hash(path, context) for path in (network.path, rewritten)]
     return context.cached(
-        (graphs, inputs, versions()), lambda _: deviation(network.path, rewritten, inputs)
+        (graphs, calls, versions()), lambda _: deviation(network.path, rewritten, calls)
     )

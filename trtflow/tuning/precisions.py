@@ -13,10 +13,17 @@ from trtflow.precision.tables import require_ranges
 
 
 def to_try(
-    asked: Sequence[str], network: Network, backend: Backend, stages: Pipeline, data: str | None
+    asked: Sequence[str],
+    network: Network,
+    backend: Backend,
+    stages: Pipeline,
+    data: str | None,
+    *,
+    has_limits: bool,
 ) -> list[str]:
     """Those that were `asked` for; else all that this model and backend allow, the likeliest first.
 
+    One that is known to be slow is tried only if it `has_limits` on size or memory to meet.
     A mistake in a pin is refused here: it would fail only some trials, and let a slower one win.
     """
     if network.precision != FP32:
@@ -33,6 +40,8 @@ def to_try(
         precision = precision_named(name)
         if not precision.is_quantized:
             return name == FP32 or precision.can_overflow or not pins[FP16]
+        if name in backend.slow_precisions and not has_limits:
+            return False
         lacking = sum(weighted.get(op, 0) for op in backend.lacking(name))
         return bool(data or table) and lacking < 0.9 * sum(weighted.values())
 

@@ -61,19 +61,27 @@ class Search:
 
     def _others_like(self, candidate: Candidate, range_alone: bool = True) -> list[Candidate]:
         varied = [candidate.with_build(**settings) for settings in self._variations]
-        varied += [self._rewrites.with_none(candidate), self._rewrites.with_all(candidate)]
+        if not self._defaults_gain(candidate.precision):
+            varied += [self._rewrites.with_none(candidate), self._rewrites.with_all(candidate)]
         if range_alone and not self._screens:
             varied.insert(0, replace(candidate, one_shapes=False))
         return varied
 
+    def _defaults_gain(self, precision: str) -> bool:
+        """Whether it has default rewrites, and those were clearly faster than none in some trial."""
+        done = self._trials.done
+        return bool(self._rewrites.defaults(precision)) and any(
+            trial.score < bare.score * _WORTH_A_TRIAL
+            for trial in done.values()
+            if trial.candidate.rewrites is None
+            and (bare := done.get(self._rewrites.with_none(trial.candidate)))
+        )
+
     def _sift_rewrites(self, best: Candidate) -> None:
-        """Leave out one at a time, unless they are this library's defaults and clearly gain."""
+        """Leave out one at a time, and then all those that did harm."""
         every = self._rewrites.with_all(best)
-        whole, bare = (self._trials.done.get(c) for c in (every, self._rewrites.with_none(best)))
-        names = self._rewrites.of(every)
-        if not (whole and bare) or len(names) < 2:
-            return
-        if self._rewrites.defaults(best.precision) and whole.score < bare.score * _WORTH_A_TRIAL:
+        whole, names = self._trials.done.get(every), self._rewrites.of(every)
+        if not whole or len(names) < 2 or self._defaults_gain(best.precision):
             return
         without = {self._rewrites.without(every, [name]): name for name in names}
         tried = self._trials.run(without)

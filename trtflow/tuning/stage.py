@@ -70,10 +70,11 @@ def tune(
         raise TrtflowError("tuning takes three samples at least: one is held out for the winner.")
     targets = space.targets_of(profiles, traffic, network.inputs)
     objective = Objective(settings.objective, targets, max_memory, max_size)
+    has_limits = bool(max_memory or max_size)
     one_shapes = backend.uses_gpu and bool(space.one_shape_profiles(profiles, targets))
     # Where each shape of a range has to be compiled, that is most of a trial's time.
     screens = one_shapes and backend.compiles_at_load(backend.library)
-    screens = screens and not (max_memory or max_size) and space.can_screen(cases)
+    screens = screens and not has_limits and space.can_screen(cases)
     configs = Configs(invocation, profiles, targets, backend.around, screens=screens)
     stages = configs.stages
 
@@ -94,7 +95,7 @@ def tune(
 
     if not precisions and settings.precision != FP32:  # only the default leaves the choice open
         precisions = (settings.precision,)
-    chosen = to_try(precisions, network, backend, stages, settings.data)
+    chosen = to_try(precisions, network, backend, stages, settings.data, has_limits=has_limits)
     Job.of(configs.to_check(space.Candidate(chosen[0], False), "ENGINE"), ())  # refuses early
     trials = Trials(
         configs, objective, settings, invocation.overrides, context, time.time() + seconds

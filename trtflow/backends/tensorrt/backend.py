@@ -94,6 +94,10 @@ class TensorRT(Backend):
         parsed = self._call("parser.describe", context, None, device, path, facts)
         return parsed[0], parsed[1]
 
+    @property
+    def slow_precisions(self) -> tuple[str, ...]:
+        return library.slow_precisions(self.library, self.device.capability) if self.device else ()
+
     def rewrites(self, precision: str) -> tuple[str, ...]:
         return library.rewrites(self.library, precision)
 

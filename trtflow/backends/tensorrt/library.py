@@ -102,6 +102,11 @@ _RTX_REWRITES = {
 }
 
 
+def slow_precisions(library: Library, capability: str) -> tuple[str, ...]:
+    """RTX 1.6 has no fast quantized kernels for the H100's family."""
+    return ("int8", "fp8") if library.name == "rtx" and capability == "sm90" else ()
+
+
 def variations(library: Library) -> list[dict[str, Any]]:
     """On RTX 1.6 neither of these changes an engine's speed."""
     return [] if library.name == "rtx" else [{"optimization_level": 5}, {"max_aux_streams": 4}]
