@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import graphs
@@ -138,6 +139,12 @@ def test_a_pin_names_no_node_that_a_rewrite_made():
     assert "Conv" in refused(*words, "convert.fp32=[Conv]")
 
 
+def pairs(result):
+    return sum(
+        node.op_type == "QuantizeLinear" for node in onnx.load(result.engine.path).graph.node
+    )
+
+
 def test_a_calibration_table_serves_the_rewritten_graph_and_the_original():
     np.savez("data.npz", **transformer.inputs(8, 5))
     words = [transformer.write(), *FIXED, "precision=int8", "backend=onnxruntime", "pipeline=build"]
@@ -147,6 +154,7 @@ def test_a_calibration_table_serves_the_rewritten_graph_and_the_original():
     for source, more in ((plain, [EVERY]), (rewritten, [])):
         result = run(*words, f"convert.table={source.folder / tables.FILE}", *more)
         assert set(result.conversion.quantized) >= set(plain.conversion.quantized)
+        assert pairs(result) == pairs(rewritten if more else plain)
 
 
 @pytest.mark.gpu
@@ -179,3 +187,21 @@ def look(network: Network) -> None:
     words = [cnn(), "+dims.batch=1", "+dims.height=12", "+dims.width=12", "precision=fp16"]
     mine = ["+stages.look._target_=mine.look", "+stages.look.before=convert"]
     assert statuses(run(*words, *mine, "pipeline=build"))["look"] == "done"
+
+
+def test_it_says_why_a_rewrite_was_not_applied():
+    words = [transformer.write(gelu="Gelu"), *FIXED, "pipeline=build", "backend=onnxruntime"]
+    assert "no rewrite is a default" in run(*words).stages[3].reason
+    assert run(*words, "optimize.rewrites=qkv_bias").optimization.rewrites == {"qkv_bias": 6}
+    result = run(*words, "optimize.rewrites=[qkv_bias,gelu_product]")
+    assert any("nothing matches gelu_product" in each for each in result.warnings)
+
+
+def test_gelu_is_left_out_if_it_cannot_be_checked():
+    transformer.write(gelu="Gelu")
+    model = onnx.load("m.onnx")
+    model.graph.node[1].name = model.graph.node[0].name  # which ONNX Runtime refuses
+    onnx.save(model, "m.onnx")
+    result = run("model=m.onnx", *FIXED, "pipeline=build", "precision=fp16")
+    assert "gelu" not in result.optimization.rewrites
+    assert any("gelu is left out, as ONNX Runtime can't load" in each for each in result.warnings)

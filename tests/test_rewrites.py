@@ -294,3 +294,29 @@ def test_a_name_that_a_rewrite_would_give_is_not_taken_from_the_model():
         "Mul"
     ]
     assert_same({"x": noise(2, 3, 8, 8)})
+
+
+def test_a_normalization_whose_axis_is_counted_from_the_front():
+    graphs.write(
+        """(float[batch,5,8] x) => (float[batch,5,16] y) { n = LayerNormalization<axis=2>(x, g)
+        p = MatMul(n, w)
+        y = Gelu<approximate="tanh">(p) }""",
+        opset=20,
+        g=noise(8),
+        w=noise(8, 16),
+    )
+    assert rewritten("gelu_product", "norm_rows") == {"gelu_product": 1, "norm_rows": 1}
+    assert_same({"x": noise(2, 5, 8)})
+
+
+def test_weights_that_layers_share_are_not_copied_for_each():
+    graphs.write(
+        """(float[batch,5,8] x) => (float[batch,5,8] y) { p = MatMul(x, w)
+        h = Gelu<approximate="tanh">(p)
+        same = Identity(w)
+        q = MatMul(h, same)
+        y = Gelu<approximate="tanh">(q) }""",
+        opset=20,
+        w=noise(8, 8),
+    )
+    assert rewritten("gelu_product") == {}

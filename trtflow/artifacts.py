@@ -113,7 +113,7 @@ class Optimization:
     origins: dict[str, tuple[str, ...]]
     """For each new node, the original ones whose work it does."""
     tensors: dict[str, str]
-    """For a new tensor that a product or convolution reads, the original one with its values."""
+    """For a new tensor that a product or convolution reads or gives, the original one with its values."""
 
     def originals(self, nodes: Iterable[str]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(each for n in nodes for each in self.origins.get(n, (n,))))

@@ -30,8 +30,10 @@ def standing_for(value: ir.Value, *nodes: ir.Node) -> ir.Value:
     return value
 
 
-def copy_of(op: Builder, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Value:
-    return standing_for(op.op(node.op_type, *inputs, **node.attributes), node)
+def copy_of(
+    op: Builder, node: ir.Node, inputs: Sequence[ir.Value | None], **changed: int
+) -> ir.Value:
+    return standing_for(op.op(node.op_type, *inputs, **{**node.attributes, **changed}), node)
 
 
 def sizes(op: Builder, x: ir.Value, start: int, end: int) -> ir.Value:

@@ -89,6 +89,13 @@ def either_order(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
     yield operand(node, 1), operand(node, 0)
 
 
+def _require_unshared(weights: ir.Value) -> None:
+    """Else a model whose layers share their weights would get a copy for each."""
+    require(len(weights.consumers()) == 1, "other layers share its weights")
+    if alias := weights.producer():
+        _require_unshared(operand(alias))
+
+
 def _is_fp32(array: np.ndarray | None) -> bool:
     return array is not None and array.dtype == np.float32 and array.size > 0
 
@@ -117,6 +124,7 @@ def linear(value: ir.Value) -> Linear:
     matrix, attributes = weight(node.inputs[1]), node.attributes
     if matrix is None or matrix.ndim != 2 or not _is_fp32(matrix):
         raise NoMatch("the second operand is not an fp32 matrix of weights")
+    _require_unshared(operand(node, 1))
     scales = {attributes.get_float("alpha", 1.0), attributes.get_float("beta", 1.0)}
     require(scales == {1.0} and not attributes.get_int("transA"), "the Gemm scales or transposes")
     matrix = matrix.T if attributes.get_int("transB") else matrix
@@ -159,6 +167,7 @@ def convolution(value: ir.Value) -> Convolution:
     filters, attributes = weight(node.inputs[1]), node.attributes
     if filters is None or filters.ndim != 4 or not _is_fp32(filters):
         raise NoMatch("it is not a 2-D convolution with fp32 weights")
+    _require_unshared(operand(node, 1))
     require(set(attributes.get_ints("dilations", [1])) == {1}, "it is dilated")
     mode = attributes.get_string("auto_pad", "NOTSET")
     require(mode in ("NOTSET", "VALID"), "its padding depends on the image's size")

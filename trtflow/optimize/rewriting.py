@@ -160,8 +160,9 @@ class Rewriter:
             {
                 str(value.name): original
                 for node in self.model.graph
-                if node.op_type in WEIGHTED and (value := operand(node)).name not in self._tensors
-                if (original := self._original_tensor(value))
+                if node.op_type in WEIGHTED
+                for value in (operand(node), node.outputs[0])
+                if value.name not in self._tensors and (original := self._original_tensor(value))
             },
         )
 

@@ -8,7 +8,7 @@ from trtflow.backends.options import BuildOptions, Unsupported
 from trtflow.config.precisions import precision_named
 from trtflow.graph.cached import content_hash, versions
 from trtflow.system import files
-from trtflow.system.errors import OutOfResources, TrtflowError
+from trtflow.system.errors import OutOfResources, TransientError, TrtflowError
 
 
 def build(
@@ -34,14 +34,13 @@ def build(
             plan = backend.build(network.path, every, asked, folder, context)
             return replace(plan, profiles=Profiles(plan.profiles.items[: len(profiles)]))
         except TrtflowError as error:
-            if network.optimization and not (
-                may_cut or isinstance(error, Unsupported | OutOfResources)
-            ):
-                raise type(error)(
+            if isinstance(error, OutOfResources) or not (may_cut or network.optimization):
+                raise
+            if not may_cut:
+                kind = TransientError if isinstance(error, TransientError) else TrtflowError
+                raise kind(
                     f"{error}\n  To rule out the rewrites:  'optimize.rewrites=[]'"
                 ) from None
-            if not may_cut or isinstance(error, OutOfResources):
-                raise
             return in_parts(error, folder)
 
     def in_parts(error: TrtflowError, folder: Path) -> Plan:

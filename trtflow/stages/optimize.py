@@ -2,13 +2,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+from pydantic import BeforeValidator
+
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Skipped
 from trtflow.config.precisions import FP32
 from trtflow.graph.cached import content_hash, facts_of, versions
 from trtflow.optimize import catalog
 from trtflow.optimize.cached import defaults, rewritten
 from trtflow.system import files
-from trtflow.system.errors import listed
+from trtflow.system.errors import CannotRun, listed
 
 
 def optimize(
@@ -20,27 +22,29 @@ def optimize(
     *,
     rewrites: Annotated[
         tuple[catalog.RewriteName, ...] | None,
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
         "The rewrites to apply; by default those that were measured to gain with this library and precision.",
     ] = None,
 ) -> Network:
-    """Rewrite the graph into a form that gives the same answers and runs faster."""
+    """Rewrite the graph into a form that runs faster."""
     precision = settings.precision
     if network.precision != FP32:
         raise Skipped(f"the model is already {network.precision}")
-    for name in rewrites or ():
-        if obstacle := catalog.REWRITES[name].obstacle(precision):
-            context.warn(f"optimize.rewrites: {name} is left out, as {obstacle}.")
     names = defaults(settings) if rewrites is None else rewrites
+    if not names:
+        raise Skipped("no rewrite is a default here" if rewrites is None else "none is listed")
     found = rewritten(network, names, precision, context)
-    if found and rewrites is None and (inexact := catalog.inexact(found[1].rewrites)):
-        error = _deviation(model, network, found[0], profiles, settings, context)
-        if not error <= catalog.most_deviation(precision):
-            context.warn(
-                f"optimize: {listed(inexact)} is left out, as it moves this model's outputs by {error:.2g}."
-            )
-            found = rewritten(network, set(names) - set(inexact), precision, context)
+    applied = list(found[1].rewrites) if found else []
+    for name in (name for name in rewrites or () if name not in applied):
+        reason = catalog.REWRITES[name].obstacle(precision)
+        why = f"{name} is left out, as {reason}" if reason else f"nothing matches {name}"
+        context.warn(f"optimize.rewrites: {why}.")
+    inexact = catalog.inexact(applied) if rewrites is None else []
+    if found and inexact and (harm := _harm(model, network, found[0], profiles, settings, context)):
+        context.warn(f"optimize: {listed(inexact)} is left out, as {harm}")
+        found = rewritten(network, set(names) - set(inexact), precision, context)
     if not found:
-        raise Skipped("no rewrite applies")
+        raise Skipped("no rewrite matches")
     path, optimization = found
     sha256 = content_hash(path, context)
     if weights := facts_of(path, context).weights:
@@ -52,14 +56,15 @@ def optimize(
     return replace(network, path=path, sha256=sha256, optimization=optimization)
 
 
-def _deviation(
+def _harm(
     model: Model,
     network: Network,
     rewritten: Path,
     profiles: Profiles,
     settings: Settings,
     context: Context,
-) -> float:
+) -> str | None:
+    """Why the rewritten graph can't stand in for the network."""
     from trtflow.measure.deviation import deviation
     from trtflow.precision.calibration import Calibration
     from trtflow.samples.cases import cases_for
@@ -67,6 +72,11 @@ def _deviation(
     cases = cases_for(model, network.inputs, profiles, settings.sampling, context, building=True)
     calls = Calibration(cases, ("normal",)).a_few()
     graphs = [content_hash(path, context) for path in (network.path, rewritten)]
-    return context.cached(
-        (graphs, calls, versions()), lambda _: deviation(network.path, rewritten, calls)
-    )
+    try:
+        error = context.cached(
+            (graphs, calls, versions()), lambda _: deviation(network.path, rewritten, calls)
+        )
+    except CannotRun as problem:
+        return str(problem)
+    is_small = error <= catalog.most_deviation(settings.precision)
+    return None if is_small else f"it moves this model's outputs by {error:.2g}."

@@ -1,6 +1,6 @@
 """Which sets of graph rewrites a search tries."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from trtflow.artifacts import Settings
@@ -11,16 +11,15 @@ from trtflow.tuning.space import Candidate
 
 @dataclass(frozen=True)
 class Rewrites:
-    matching: Sequence[str]
-    """Those that match this model; none if the user has chosen."""
+    matching: Callable[[str], Sequence[str]]
+    """Those that match this model in a precision; none if the user has chosen."""
     settings: Settings
 
     def defaults(self, precision: str) -> Sequence[str]:
         return defaults(replace(self.settings, precision=precision))
 
     def _usable(self, candidate: Candidate) -> tuple[str, ...]:
-        rows = (catalog.REWRITES[name] for name in self.matching)
-        return tuple(row.name for row in rows if not row.obstacle(candidate.precision))
+        return tuple(self.matching(candidate.precision))
 
     def of(self, candidate: Candidate) -> tuple[str, ...]:
         if candidate.rewrites is not None:

@@ -71,17 +71,19 @@ class Search:
         """Whether it has default rewrites, and those were clearly faster than none in some trial."""
         done = self._trials.done
         return bool(self._rewrites.defaults(precision)) and any(
-            trial.score < bare.score * _WORTH_A_TRIAL
-            for trial in done.values()
-            if trial.candidate.rewrites is None
-            and (bare := done.get(self._rewrites.with_none(trial.candidate)))
+            plain.score < bare.score * _WORTH_A_TRIAL
+            for bare in done.values()
+            if bare.candidate.rewrites == ()
+            and (plain := done.get(replace(bare.candidate, rewrites=None, left_out=())))
         )
 
     def _sift_rewrites(self, best: Candidate) -> None:
         """Leave out one at a time, and then all those that did harm."""
+        if self._defaults_gain(best.precision):
+            return
         every = self._rewrites.with_all(best)
         whole, names = self._trials.done.get(every), self._rewrites.of(every)
-        if not whole or len(names) < 2 or self._defaults_gain(best.precision):
+        if not whole or len(names) < 2:
             return
         without = {self._rewrites.without(every, [name]): name for name in names}
         tried = self._trials.run(without)

@@ -1,3 +1,4 @@
+import functools
 import time
 from dataclasses import replace
 from typing import Annotated
@@ -16,7 +17,7 @@ from trtflow.artifacts import (
     Recipe,
     Settings,
 )
-from trtflow.config.precisions import FP16, FP32, PrecisionName
+from trtflow.config.precisions import FP32, PrecisionName
 from trtflow.entry.job import Job
 from trtflow.entry.yaml_files import merge
 from trtflow.flow.runner import Invocation, Revision
@@ -93,6 +94,13 @@ def tune(
             context.warn(f"{trial.candidate.precision} was not repaired: {error}")
             return None
 
+    @functools.cache
+    def matching(precision: str) -> list[str]:
+        if not is_left_open(Network, "rewrites") or network.precision != FP32:
+            return []
+        found = rewritten(network, catalog.REWRITES, precision, context)
+        return list(found[1].rewrites) if found else []
+
     if not precisions and settings.precision != FP32:  # only the default leaves the choice open
         precisions = (settings.precision,)
     chosen = to_try(precisions, network, backend, stages, settings.data, has_limits=has_limits)
@@ -101,14 +109,11 @@ def tune(
         configs, objective, settings, invocation.overrides, context, time.time() + seconds
     )
     has_products = backend.uses_gpu and bool(network.operators.keys() & PRODUCTS)
-    found = None
-    if is_left_open(Network, "rewrites") and network.precision == FP32:
-        found = rewritten(network, catalog.REWRITES, FP16 if FP16 in chosen else chosen[0], context)
     search = Search(
         trials,
         repair,
         [each for each in backend.variations() if all(is_left_open(Plan, key) for key in each)],
-        Rewrites(list(found[1].rewrites) if found else (), settings),
+        Rewrites(matching, settings),
         screens=screens,
         may_drop_tf32=backend.can_drop_tf32 and is_left_open(Plan, "tf32"),
         may_widen_sums=has_products and stages.setting(Network, "fp32_sums") is False,

@@ -22,5 +22,5 @@ def replace(op: Builder, y: ir.Value, node: ir.Node) -> ir.Value:
     assert scale is not None
 
     rows = op.Reshape(operand(node), ints(op, -1, scale.size))
-    normalized = copy_of(op, node, [rows, *node.inputs[1:]])
+    normalized = copy_of(op, node, [rows, *node.inputs[1:]], axis=-1)
     return op.Reshape(normalized, op.Shape(operand(node)), allowzero=1)
