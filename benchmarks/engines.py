@@ -108,6 +108,9 @@ def compare(name, batch, results, right, peers):
     with ExitStack() as stack:
         timers = {mode: lambda peer=peer: peer.submit(time_peer).result() for mode, peer in peers}
         engines = {t: stack.enter_context(trtflow.load(r.folder)) for t, r in results.items()}
+        errors = ", ".join(
+            f"{t} {worst_error(e(inputs)['y'], right):.5f}" for t, e in engines.items()
+        )
         for title, engine in engines.items():
             engine.warm(inputs)
             slot = stack.enter_context(engine.slot(inputs, None))
@@ -115,9 +118,6 @@ def compare(name, batch, results, right, peers):
             timers[title] = partial(gpu_ms, partial(slot.launch, slot.stream), stream)
         rounds = [[timer() for timer in timers.values()] for _ in range(ROUNDS)]
         ms = dict(zip(timers, np.median(rounds, axis=0), strict=True))
-        errors = ", ".join(
-            f"{t} {worst_error(e(inputs)['y'], right):.5f}" for t, e in engines.items()
-        )
         print(f"{name}, batch {batch}:", ", ".join(f"{key} {t:.3f}" for key, t in ms.items()))
         optimization = results["trtflow"].optimization
         print(f"  errors: {errors}; rewrites:", *(optimization.rewrites if optimization else ()))
