@@ -130,7 +130,7 @@ def test_ties_the_front_and_the_summary(show):
 
 def test_a_covered_point_is_in_the_tip_and_has_no_label(show):
     page = show({"above": timed(1e-3, point(2)), "under": timed(1e-3, point(2.001))})
-    assert texts(page, ".labels.wide text") == ["above"]
+    assert texts(page, "#trade-off .labels.wide text") == ["above"]
     page.hover("#trade-off .dot.front")
     assert "under" in page.inner_text("#tip")
 
@@ -189,7 +189,8 @@ def test_only_runs_that_differ_in_batch_size_share_a_line(show):
     results["dynamic"] = timed(1e-3, point(2, 2, "min", length=16), point(3, 4))
     page = show(results)
     lines = {"fp16 len=64", "fp16 len=128", "fp32 len=128", "dynamic"}
-    assert set(texts(page, "#throughput .legend li")[:-1]) == lines
+    assert set(texts(page, "#throughput .labels.wide text")) <= lines
+    assert texts(page, "#throughput .legend li")[:-1] == ["fp16", "fp32"]
     counts = [page.locator(f"#throughput {each}").count() for each in (".dot", ".link", ".dashed")]
     assert counts == [11, 7, 1]
 
@@ -221,7 +222,7 @@ def test_the_page_fits_and_labels_stay_apart(show, count, width):
     page = show(many(count), width=width)
     assert len(names(page)) == count
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-    shown, overlaps = page.locator(".labels text:visible").evaluate_all(
+    shown, overlaps = page.locator("#trade-off .labels text:visible").evaluate_all(
         """labels => {
             const boxes = labels.map(label => label.getBoundingClientRect());
             const meet = (a, b) => a !== b && a.left < b.right && b.left < a.right
@@ -230,7 +231,7 @@ def test_the_page_fits_and_labels_stay_apart(show, count, width):
         }"""
     )
     assert not overlaps
-    assert shown or (count, width) == (200, 360)
+    assert shown
 
 
 @pytest.mark.parametrize(
@@ -249,3 +250,44 @@ def test_the_page_imports_nothing_heavy():
     code = "import sys, trtflow.report.page; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"matplotlib", "mlflow", "onnx", "hydra"} & set(loaded)
+
+
+def test_a_precision_has_one_colour_in_every_chart_and_report(show):
+    def colours(page, name):
+        dots = page.locator(f".dot[aria-label^={name}]")
+        return dots.evaluate_all("dots => dots.map(dot => getComputedStyle(dot).color)")
+
+    page = show(sweep())
+    half, full = colours(page, "twin") + colours(page, "shaky"), colours(page, "exact")
+    assert len(half) == 4 and len(set(half)) == len(set(full)) == 1 and half[0] != full[0]
+    assert colours(show({"alone": timed(0.0, point(1), precision="fp32")}), "alone") == full
+
+
+def test_the_best_point_is_labelled_in_a_crowd(show):
+    crowd = {
+        f"near {x} {y}": timed(1e-3 * (1 + y / 12), point(1 + x / 30))
+        for x in range(8)
+        for y in range(-4, 5)
+    }
+    page = show(crowd | {"slow": timed(1e-3, point(2.5))}, width=360)
+    assert texts(page, "#trade-off .labels text.best:visible") == [names(page)[0]]
+
+
+def test_warnings_are_shown_once_with_the_runs_that_have_them(show):
+    warned = {name: replace(run, warnings=("<b>odd</b>",)) for name, run in sweep().items()}
+    page = show(sweep() | {name: warned[name] for name in ("quick", "exact")})
+    assert texts(page, "#warnings pre") == ["<b>odd</b>"]
+    assert texts(page, "#warnings h3") == ["quick, exact"]
+
+
+def test_a_command_shows_what_differs(show):
+    page = show({name: sweep()[name] for name in ("twin", "exact")})
+    assert texts(page, ".command code") == ["precision=fp16", "precision=fp32"]
+    assert "'model=my model.onnx'" in page.inner_text("#shared")
+
+
+def test_names_stay_in_view_when_the_table_scrolls(show):
+    page = show(sweep(), width=500)
+    page.eval_on_selector("#variants .scroll", "box => box.scrollLeft = box.scrollWidth")
+    assert page.eval_on_selector("#variants .scroll", "box => box.scrollLeft") > 200
+    assert page.locator("tbody .name").first.bounding_box()["x"] >= 0

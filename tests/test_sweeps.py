@@ -128,6 +128,19 @@ def test_one_failure_costs_one_variant(server):
     client, parent = MlflowClient(server), (only_sweep() / ".mlflow-run").read_text()
     found = {child.info.run_name: child.info.status for child in children(client, parent)}
     assert found == {f"seed={s}": "FINISHED" if s in "03" else "FAILED" for s in "0123x"}
+    tags = client.get_run(parent).data.tags
+    assert "3 of 5 variants failed" in tags["mlflow.note.content"]
+    assert "    seed=2: trouble: " in tags["mlflow.note.content"]
+    best = next(result for result in results if result.mlflow.model_uri)
+    assert tags["trtflow.best.model"] == best.mlflow.model_uri
+    assert f"({best.mlflow.page})" in tags["mlflow.note.content"]
+    info = client.get_run(best.mlflow.run_id).info
+    assert info.start_time == pytest.approx(best.started * 1e3, abs=2)
+    assert info.end_time - info.start_time == pytest.approx(best.seconds * 1e3, abs=2)
+    assert f"{server}/#/experiments/{info.experiment_id}/runs/{parent}" in done.stdout
+    whole = client.get_run(parent).info
+    assert whole.start_time <= info.start_time and info.end_time <= whole.end_time
+    assert tags["trtflow.failed"] == "3 of 5 variants"
     assert {"report.html", "results.csv"} <= {file.path for file in client.list_artifacts(parent)}
     report = run("pipeline=report", there[0], f"run={parent},{results[0].folder}")
     assert report.description.facts["runs"] == "6"

@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -70,6 +71,7 @@ def test_rounding_is_mended_with_few_nodes():
     assert all(f"kept higher: {node}" in result.description.facts for node in kept)
     assert kept or HAS_GPU
     page = (result.folder / "report.html").read_text()
+    assert "m.onnx" in page and "an error of 0.01 at most" in page and "latency" in page
     assert "on the held-out samples" in page and all(f"higher: {node}" in page for node in kept)
 
 
@@ -211,6 +213,13 @@ def test_rewrites_are_tried_by_measurement_and_the_winner_records_its_own():
     chosen = direct.config["stages"]["optimize"]["rewrites"]
     assert chosen == list(result.optimization.rewrites if result.optimization else ())
     assert direct.optimization == result.optimization
+
+    page = (result.folder / "report.html").read_text()
+    for name, text in result.description.facts.items():
+        if name.startswith("trial: "):  # the page shows the times that decided
+            scores = map(float, re.findall(r'data-value="([\d.]+)"', page))
+            assert pytest.approx(float(text.split()[0]), rel=1e-3) in scores
+    assert "the next best" in result.description.facts["lead"]
 
     facts = run(*words, "optimize.rewrites=[channels]").description.facts
     assert [name for name in facts if name.startswith("trial")] == ["trial: fp32"]

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 import graphs
 from conftest import QUICK, RIGHT, refused, run
 from graphs import answer, noise
+from trtflow.artifacts import OutputError
+from trtflow.measure.budget import Budget
 from trtflow.measure.errors import Tally
 
 RANGE = "+dims.batch=[1,4,8]"
@@ -266,3 +269,11 @@ def test_no_sample_or_expected_output_is_dropped_in_silence():
     np.savez("d/easy.npz", x=x, y=answer({"x": x})["y"])
     np.savez("d/hard/night/1.npz", x=x, y=-answer({"x": x})["y"])
     assert "hard/night/1.npz" in refused(*words, "data=d")
+
+
+def test_a_near_miss_is_not_rounded_to_its_bound():
+    budget = Budget(0.01, "cosine", metric_min=1)
+    assert budget.metric_breach(0.99999996) == "cosine is 0.99999996, under 1"
+    assert replace(budget, metric_min=0.9999999).metric_breach(0.5).endswith("under 0.9999999")
+    miss = OutputError("y", 0.010002, 0, 0, 1, "row 0")
+    assert "an error of 0.010002, over 0.01," in budget.breach(miss)

@@ -6,7 +6,7 @@ from typing import Any
 
 from trtflow.artifacts import OutputError, Validation
 from trtflow.flow.typed import locate
-from trtflow.system.errors import listed
+from trtflow.system.errors import apart_from, listed
 
 BESIDE_A_METRIC = 0.25
 """For int8 and fp8, the tolerance of what the metric does not see."""
@@ -52,16 +52,16 @@ class Budget:
             found = output.problem
         elif output.error > self.tolerance and not output.by_metric:
             basis = f" {output.basis}" if output.basis else ""
-            found = f"an error of {output.error:.3g}{basis}, over {self.tolerance:g}"
+            found = f"an error of {apart_from(self.tolerance, output.error, 3)}{basis}, over {self.tolerance:.15g}"
         else:
             return None
         return f'output "{output.name}" has {found}, on {output.worst_sample}'
 
     def metric_breach(self, value: float | None) -> str | None:
         if value is not None and self.metric_min is not None and not value >= self.metric_min:
-            return f"{self.metric} is {value:.6g}, under {self.metric_min:g}"
+            return f"{self.metric} is {apart_from(self.metric_min, value, 6)}, under {self.metric_min:.15g}"
         if value is not None and self.metric_max is not None and not value <= self.metric_max:
-            return f"{self.metric} is {value:.6g}, over {self.metric_max:g}"
+            return f"{self.metric} is {apart_from(self.metric_max, value, 6)}, over {self.metric_max:.15g}"
         return None
 
     def breaches(self, validation: Validation) -> list[str]:

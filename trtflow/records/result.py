@@ -66,6 +66,14 @@ class Tracked:
     source_uri: str | None = None
     data_uri: str | None = None
     registered: str | None = None
+    experiment_id: str | None = None
+
+    @property
+    def page(self) -> str:
+        """What follows the server's address in a link to the run. Without the query, MLflow
+        shows its pages for traces."""
+        run = f"#/experiments/{self.experiment_id}/runs/{self.run_id}"
+        return f"{run}?workflowType=machine_learning" if self.experiment_id else ""
 
 
 @dataclass(frozen=True)

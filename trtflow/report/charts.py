@@ -5,7 +5,7 @@ Positions are percentages of the plot, so a chart fits any width and its text ke
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 HEIGHT = 320
@@ -29,6 +29,8 @@ class Datum:
     color: int = 0
     style: str = ""
     label: str = ""
+    is_best: bool = False
+    """It is then labelled even where that covers other points."""
 
 
 @dataclass(frozen=True)
@@ -95,24 +97,34 @@ class Chart:
         ends = [(place(link.start), place(link.end)) for link in self.links]
         lines = [(min(a, c), min(b, d), max(a, c), max(b, d)) for (a, b), (c, d) in ends]
         labels = []
-        for index, datum in enumerate(self.data[:_MOST_LABELS]):
+        named = ((index, datum) for index, datum in enumerate(self.data) if datum.label)
+        for index, datum in itertools.islice(named, _MOST_LABELS):
             (x, y), text = place(datum), _shorten(datum.label)
             # The label of a point that lies under another would seem to name that one.
-            if not text or any(_overlap((x, y, x, y), dot) for dot in taken[:index]):
+            if not datum.is_best and any(_overlap((x, y, x, y), dot) for dot in taken[:index]):
                 continue
-            size = len(text) * _CHARACTER
-            free = []
-            for dy, dx in itertools.product((-11, 14, 0), (9, -9)):
-                left = x + dx - (size if dx < 0 else 0)
-                box = (left, y + dy - _LINE / 2, left + size, y + dy + _LINE / 2)
-                inside = left >= 0 and box[2] <= width and box[3] <= HEIGHT
-                if inside and not any(_overlap(box, other) for other in taken):
-                    free.append((box, Label(datum, text, "start" if dx > 0 else "end", dx, dy)))
+            places = list(_places(datum, text, x, y))
+            free = [
+                (box, label)
+                for box, label in places
+                if box[0] >= 0 and box[2] <= width and box[3] <= HEIGHT
+                if not any(_overlap(box, other) for other in taken)
+            ]
+            if datum.is_best and not free:
+                free = [places[x > width / 2]]  # above it, toward the middle
             if free:
                 box, label = min(free, key=lambda at: any(_overlap(at[0], line) for line in lines))
                 taken.append(box)
                 labels.append(label)
         return labels
+
+
+def _places(datum: Datum, text: str, x: float, y: float) -> Iterator[tuple[Box, Label]]:
+    size = len(text) * _CHARACTER
+    for dy, dx in itertools.product((-11, 14, 0), (9, -9)):
+        left = x + dx - (size if dx < 0 else 0)
+        box = (left, y + dy - _LINE / 2, left + size, y + dy + _LINE / 2)
+        yield box, Label(datum, text, "start" if dx > 0 else "end", dx, dy)
 
 
 def axis(title: str, values: Iterable[float | None], *, log_from: float = 30) -> Axis:

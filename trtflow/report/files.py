@@ -23,10 +23,11 @@ def write(
     notes: Sequence[str] = (),
     winner: Mapping[str, str] | None = None,
     failure: Failure | None = None,
+    question: Mapping[str, str] | None = None,
 ) -> None:
     from trtflow.report.page import render
 
-    files.write_text(folder / REPORT, render(rows, title, notes, winner, failure))
+    files.write_text(folder / REPORT, render(rows, title, notes, winner, failure, question))
     with (
         files.atomic(folder / TABLE) as partial,
         partial.open("w", encoding="utf-8", newline="") as file,

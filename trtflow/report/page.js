@@ -29,9 +29,10 @@ async function copy(button) {
   const code = button.nextElementSibling;
   let copied = true;
   try {
-    await navigator.clipboard.writeText(code.textContent);
+    await navigator.clipboard.writeText(code.title);
   } catch {
     // There is no clipboard API over plain HTTP or in a sandboxed frame, as in MLflow's viewer.
+    code.textContent = code.title;
     getSelection().selectAllChildren(code);
     copied = document.execCommand("copy");
   }

@@ -4,20 +4,22 @@ import functools
 import itertools
 import math
 import re
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
 
 from trtflow.artifacts import Layer, Point, Shape, spell_shapes
+from trtflow.config.precisions import PRECISIONS
 from trtflow.records.result import Failure
 from trtflow.report import charts
 from trtflow.report.charts import Chart, Datum, Link
 from trtflow.report.ranking import NOISE_FLOOR, Row
 
-_COLORS = 8
+_MOST_BOLD_LINES = 8
 _SLOWEST = 10
 # Sizes are compared by what they came to, and the rest of these change no engine.
 _NOT_THE_VARIANT = {"dims", "shapes", "profiles", "output_dir", "cache", "tracking", "register"}
@@ -36,17 +38,27 @@ def render(
     notes: Sequence[str] = (),
     winner: Mapping[str, str] | None = None,
     failure: Failure | None = None,
+    question: Mapping[str, str] | None = None,
 ) -> str:
     """The page for rows from `ranking.rank`, with lines under the title.
 
-    A search also gives facts on its winner, or else its failure.
+    A search also gives its `question`, and facts on its winner or else its failure.
     """
     results = [row.result for row in rows]
     groups: dict[str, list[Row]] = {}
     for row in rows:
         if row.time:
             groups.setdefault(row.group, []).append(row)
-    precisions = sorted({_precision(row) for row in rows if row.time})
+    warned: dict[str, list[str]] = {}
+    for row in rows:
+        for warning in dict.fromkeys(row.result.warnings):
+            warned.setdefault(warning, []).append(row.name)
+    commands = [result.overrides for result in results if result.overrides]
+    shared = (
+        [word for word in commands[0] if all(word in each for each in commands)]
+        if len(commands) > 1
+        else []
+    )
     devices = [result.benchmark.device for result in results if result.benchmark]
     checked_on = [result.validation.gpu for result in results if result.validation]
     return _template().render(
@@ -54,14 +66,20 @@ def render(
         notes=notes,
         winner=winner,
         failure=failure,
+        question=question or {},
         rows=rows,
+        warned=warned,
+        shared=shlex.join(["python", "-m", "trtflow", *shared]) if shared else "",
+        differences=[
+            shlex.join(w for w in result.overrides if w not in shared) for result in results
+        ],
         counts=Counter(result.status for result in results),
         bests=[row for row in rows if row.best],
         timed_on=list(dict.fromkeys(devices)),
         checked_on=list(dict.fromkeys(filter(None, checked_on))),
         samples=Counter(result.validation.data for result in results if result.validation),
         measures=sorted({row.measure for row in rows if row.time}),
-        trade_offs={name: _trade_off(group, precisions) for name, group in groups.items()},
+        trade_offs={name: _trade_off(group) for name, group in groups.items()},
         throughputs={name: _throughput(group) for name, group in groups.items()},
         layered=[(row, *found) for row in rows if (found := _layers(row))],
         failures=[row for row in rows if row.result.error],
@@ -86,17 +104,26 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html.j2")
 
 
-def _trade_off(rows: Sequence[Row], precisions: Sequence[str]) -> Figure:
-    colors = {name: index % _COLORS for index, name in enumerate(precisions)}
+def _color(precision: str) -> int:
+    """The same in every chart of every report. Precisions of the user's own share the last."""
+    return [*PRECISIONS, precision].index(precision)
+
+
+def _legend(rows: Sequence[Row]) -> list[tuple[str, int]]:
+    return [(name, _color(name)) for name in sorted({_precision(row) for row in rows})]
+
+
+def _trade_off(rows: Sequence[Row]) -> Figure:
     data = [
         Datum(
             row.time.median,
             row.error if row.error is not None and math.isfinite(row.error) else None,
             f"{row.name}\n{row.measure} {_figure(row.time.median)} ms at batch {row.batch}\n"
             f"error {_error(row.error)}, {row.result.status}",
-            colors[_precision(row)],
+            _color(_precision(row)),
             "front" if row.pareto else "behind",
             row.name,
+            row.best,
         )
         for row in sorted(rows, key=lambda row: (not row.best, not row.pareto))
         if row.time
@@ -104,17 +131,14 @@ def _trade_off(rows: Sequence[Row], precisions: Sequence[str]) -> Figure:
     x = charts.axis(f"{rows[0].measure} (ms)", (datum.x for datum in data))
     y = charts.axis("error", (datum.y for datum in data), log_from=10)
     front = charts.steps(datum for datum in data if datum.style == "front")
-    shown = sorted({_precision(row) for row in rows})
-    return Figure(Chart(x, y, data, front), [(name, colors[name]) for name in shown])
+    return Figure(Chart(x, y, data, front), _legend(rows))
 
 
 def _throughput(rows: Sequence[Row]) -> Figure:
     data: list[Datum] = []
     links: list[Link] = []
-    legend: list[tuple[str, int]] = []
     for index, line in enumerate(_lines(rows)):
-        # A color that came round again would name two lines, so the lower-ranked ones are grey.
-        name, color = _shared_name(line), min(index, _COLORS)
+        color, style = _color(_precision(line[0])), "faint" if index >= _MOST_BOLD_LINES else ""
         points = sorted(
             ((row, point) for row in line for point in _points(row)), key=lambda at: at[1].batch
         )
@@ -125,20 +149,20 @@ def _throughput(rows: Sequence[Row]) -> Figure:
                 f"{row.name}\n{_figure(point.throughput)} samples/s at batch {point.batch}\n"
                 f"{spell_shapes(point.shapes)}",
                 color,
+                style,
             )
             for row, point in points
         ]
+        marks[-1] = replace(marks[-1], label="" if style else _shared_name(line))
         rests = [_but_batch(point.shapes) for _, point in points]
         links += [
-            Link(start, end, "" if before == after else "dashed")
+            Link(start, end, style if before == after else f"{style} dashed")
             for (start, before), (end, after) in itertools.pairwise(zip(marks, rests, strict=True))
         ]
-        data += marks
-        if index <= _COLORS:
-            legend.append((name if index < _COLORS else "lower-ranked variants", color))
+        data += reversed(marks)  # the first are labelled
     x = charts.batch_axis(int(datum.x) for datum in data)
     y = charts.axis("throughput (samples/s)", (datum.y for datum in data), log_from=100)
-    return Figure(Chart(x, y, data, links), legend)
+    return Figure(Chart(x, y, data, links), _legend(rows))
 
 
 def _lines(rows: Sequence[Row]) -> list[list[Row]]:

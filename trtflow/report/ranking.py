@@ -31,6 +31,8 @@ class Row:
     tied: bool = False
     pareto: bool = False
     best: bool = False
+    verdict: str = ""
+    """A search's, where the status does not say it all."""
 
     @property
     def error(self) -> float | None:
@@ -95,6 +97,22 @@ def rank(results: Mapping[str, Result], objective: str = "latency") -> list[Row]
     return ranked + sorted(rest, key=lambda row: row.result.error is not None)
 
 
+def rank_by_score(results: Mapping[str, Result], scores: Mapping[str, Timing]) -> list[Row]:
+    """A search's trials, by the times that decided it. Those that missed the budget have no rank."""
+    rows = [Row(name, result) for name, result in results.items()]
+    timed = [
+        replace(row, group=_device(row), time=scores[row.name], measure="score")
+        for row in rows
+        if row.name in scores
+    ]
+    passed = [row for row in timed if not row.result.error]
+    missed = sorted(
+        (row for row in timed if row.result.error), key=lambda row: scores[row.name].median
+    )
+    ranked = _in_order(passed, scores, "score", lambda _: 1)
+    return ranked + missed + [row for row in rows if row.name not in scores]
+
+
 def _registered_as(row: Row) -> str:
     """Only for the variants of a sweep, which are in numbered folders."""
     is_variant = row.result.folder.name.isdecimal()
@@ -124,6 +142,13 @@ def _rank(group: str, rows: Sequence[Row], objective: str) -> list[Row]:
     def weight(row: Row) -> float:
         return 1 / max(row.batch or 1, 1) if objective == "throughput" else 1
 
+    grouped = [replace(row, group=group) for row in rows]
+    return _in_order(grouped, times, "GPU time" if on_gpu else "latency", weight)
+
+
+def _in_order(
+    rows: Sequence[Row], times: Mapping[str, Timing], measure: str, weight: Callable[[Row], float]
+) -> list[Row]:
     def cost(row: Row) -> float:
         return times[row.name].median * weight(row)
 
@@ -136,17 +161,14 @@ def _rank(group: str, rows: Sequence[Row], objective: str) -> list[Row]:
         place = len(ranked) + 1
         for row in sorted(tier, key=lambda row: (error(row), cost(row))):
             front, lowest = error(row) < lowest, min(lowest, error(row))
-            measure = "GPU time" if on_gpu else "latency"
             ranked.append(
-                Row(
-                    row.name,
-                    row.result,
-                    group,
-                    times[row.name],
-                    measure,
-                    place,
-                    len(tier) > 1,
-                    front,
+                replace(
+                    row,
+                    time=times[row.name],
+                    measure=measure,
+                    rank=place,
+                    tied=len(tier) > 1,
+                    pareto=front,
                 )
             )
     return ranked

@@ -20,7 +20,7 @@ from trtflow.artifacts import (
 )
 from trtflow.records.result import SWEEP_FILE, Result
 from trtflow.report.terminal import STYLES, console, mlflow_lines, ms, resume_command, table
-from trtflow.system.errors import listed
+from trtflow.system.errors import apart_from, listed
 
 KEPT_HIGHER = "kept higher: "
 _MOST_KEPT = 5
@@ -185,7 +185,7 @@ def _validation(validation: Validation | None) -> Iterable[Table | str]:
         return
     where = validation.gpu or "the CPU"
     metric = (
-        f"; {validation.metric} {validation.metric_value:.6g}"
+        f"; {validation.metric} {apart_from(1, validation.metric_value, 6)}"
         if validation.metric_value is not None
         else ""
     )

@@ -43,8 +43,10 @@ def resume_command(folder: Path) -> str:
 
 def mlflow_lines(tracked: Tracked) -> str:
     uri = tracked.tracking_uri
-    view = (
-        uri if uri.startswith("http") else shlex.join(["mlflow", "ui", "--backend-store-uri", uri])
-    )
+    if uri.startswith("http"):
+        view = f"{uri.rstrip('/')}/{tracked.page}"
+    else:
+        command = shlex.join(["mlflow", "ui", "--backend-store-uri", uri])
+        view = f"{command}\n  and open http://127.0.0.1:5000/{tracked.page}"
     registered = f"\nmodel:   {tracked.registered}" if tracked.registered else ""
     return f"MLflow:  run {tracked.run_id}\n  {view}{registered}"

@@ -58,3 +58,13 @@ def lacks_memory(text: str) -> bool:
     return bool(
         re.search("out ?of ?memory|bad_alloc|fail\\w* to allocate|cannot allocate", text, re.I)
     )
+
+
+def apart_from(bound: float, value: float, digits: int) -> str:
+    """A value with at least these digits, and as many more as tell it from the bound."""
+    spellings = (f"{value:.{count}g}" for count in range(digits, 17))
+    side = value > bound
+    is_apart = (
+        text for text in spellings if float(text) != bound and (float(text) > bound) == side
+    )
+    return next(is_apart, f"{value:.17g}")

@@ -48,7 +48,10 @@ def settle(to: Destination, parent: Path, best: list[Path]) -> None:
 def close_parent(
     to: Destination, folder: Path, best: list[Path], status: str, command: str
 ) -> Tracked:
-    run_id, client = runs.begin(to, folder, "sweep", None), store.client(to.store)
+    results, client = results_in(folder).values(), store.client(to.store)
+    started = min((each.started for each in results), default=0)
+    ended = max((each.started + each.seconds for each in results), default=0)
+    run_id = runs.begin(to, folder, "sweep", None, started)
     try:
         settle(to, folder, best)
         metrics = fields.metrics(Result.read(best[0])) if len(best) == 1 else {}
@@ -57,6 +60,7 @@ def close_parent(
             "trtflow.folder": str(folder),
             "trtflow.sweep": "true",
         }
+        tags |= fields.sweep_tags(results_in(folder), best)
         runs.log_fields(
             client, run_id, {}, {f"best.{key}"[:250]: value for key, value in metrics.items()}, tags
         )
@@ -65,5 +69,5 @@ def close_parent(
         with suppress(Exception):
             runs.end(to, run_id, "FAILED")
         raise
-    runs.end(to, run_id, status)
-    return Tracked(run_id, to.store)
+    runs.end(to, run_id, status, ended)
+    return Tracked(run_id, to.store, experiment_id=client.get_run(run_id).info.experiment_id)

@@ -3,13 +3,17 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import textwrap
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from trtflow.artifacts import Point
 from trtflow.records.result import Result
 
 T = TypeVar("T")
+NOTE = "mlflow.note.content"
+_MOST_FAILURES = 10
 _LONGEST_KEY, _LONGEST_VALUE = 240, 6000
 
 
@@ -82,6 +86,31 @@ def _point(point: Point, prefix: str) -> Iterator[tuple[str, Any]]:
             yield from flatten(figures, f"{prefix}{name}.")
 
 
+def _verbatim(text: str) -> str:
+    """MLflow shows a run's note as Markdown. In an indented block, text stays text."""
+    return textwrap.indent(text, "    ", lambda line: True)
+
+
+def sweep_tags(results: Mapping[str, Result], best: Collection[Path]) -> dict[str, str]:
+    """What a sweep's own run says of its variants."""
+    winners = {n: r.mlflow for n, r in results.items() if r.folder in best and r.mlflow}
+    failures = [f"{n}: {str(r.error).splitlines()[0][:200]}" for n, r in results.items() if r.error]
+    parts = [
+        f"The best engine is in [this run]({run.page}):\n\n{_verbatim(name)}"
+        for name, run in winners.items()
+    ]
+    if failures:
+        listing = _verbatim("\n".join(failures[:_MOST_FAILURES]))
+        parts.append(f"{len(failures)} of {len(results)} variants failed:\n\n{listing}")
+    found = {
+        NOTE: "\n\n".join(parts),
+        "trtflow.failed": f"{len(failures)} of {len(results)} variants",
+        "trtflow.best.name": ", ".join(winners),
+        "trtflow.best.model": ",".join(run.model_uri for run in winners.values() if run.model_uri),
+    }
+    return {key: value[:5000] for key, value in found.items()}
+
+
 def tags(result: Result) -> dict[str, str]:
     found = {f"env.{name}": value for name, value in result.environment.items()}
     found["trtflow.status"] = result.status
@@ -90,7 +119,8 @@ def tags(result: Result) -> dict[str, str]:
     if commit := result.environment.get("git_commit"):
         found["mlflow.source.git.commit"] = commit
     if result.error:
-        found["trtflow.error"] = found["mlflow.note.content"] = str(result.error)
+        found["trtflow.error"] = str(result.error)
+        found[NOTE] = _verbatim(str(result.error))
     if result.validation:
         found["trtflow.validation.ran_on"] = result.validation.ran_on
         found["trtflow.validation.data"] = result.validation.data

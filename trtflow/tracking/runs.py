@@ -33,7 +33,8 @@ def _close_open_runs() -> None:
 worker.on_orphaned.append(_close_open_runs)
 
 
-def begin(to: Destination, folder: Path, name: str, parent: str | None) -> str:
+def begin(to: Destination, folder: Path, name: str, parent: str | None, started: float = 0) -> str:
+    """`started` is when the run began, which is earlier than now; 0 if that is not known."""
     from mlflow.exceptions import MlflowException
 
     client, marker = store.client(to.store), folder / RUN_FILE
@@ -48,14 +49,19 @@ def begin(to: Destination, folder: Path, name: str, parent: str | None) -> str:
             if getattr(error, "error_code", "") == "INTERNAL_ERROR":  # the server is down
                 raise
             tags = {"mlflow.parentRunId": parent} if parent else {}
-            run_id = client.create_run(experiment, tags=tags, run_name=name).info.run_id
+            run_id = client.create_run(experiment, _ms(started), tags, name).info.run_id
         _open[run_id] = to.store
         files.write_text(marker, run_id)
     return str(run_id)
 
 
-def end(to: Destination, run_id: str, status: str) -> None:
-    store.client(to.store).set_terminated(run_id, status)
+def _ms(seconds: float) -> int | None:
+    """None stands for now."""
+    return round(seconds * 1000) or None
+
+
+def end(to: Destination, run_id: str, status: str, ended: float = 0) -> None:
+    store.client(to.store).set_terminated(run_id, status, _ms(ended))
     with _opening:  # a run that `_close_open_runs` marks KILLED must not be saved as recorded
         _open.pop(run_id, None)
 
@@ -80,9 +86,10 @@ def log_fields(
 
 def record(to: Destination, folder: Path, name: str | None, parent: str | None) -> Tracked:
     result = Result.read(folder)
-    run_id = begin(to, folder, name or run_name(result.config), parent)
+    run_id = begin(to, folder, name or run_name(result.config), parent, result.started)
     client = store.client(to.store)
     try:
+        recorded = client.get_run(run_id)
         wanted = to.log_engines == "all" or (
             to.log_engines == "best" and not parent and result.status == "verified"
         )
@@ -94,9 +101,10 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
             if result.model and not result.encrypted
             else None,
             data_uri=_log_data(client, run_id, result) if to.log_data else None,
+            experiment_id=recorded.info.experiment_id,
         )
         tags = fields.tags(result) | {"trtflow.model.stored": tracked.source_uri or ""}
-        logged = client.get_run(run_id).data.params  # by an earlier attempt; params can't change
+        logged = recorded.data.params  # by an earlier attempt; params can't change
         log_fields(
             client, run_id, fields.params(result.config) | logged, fields.metrics(result), tags
         )
@@ -110,6 +118,7 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
         to,
         run_id,
         "FINISHED" if not result.error else "KILLED" if result.error.interrupted else "FAILED",
+        result.started + result.seconds,
     )
     result.write()
     _mark_verified(to, result)

@@ -1,5 +1,6 @@
 """Asking MLflow's worker to record, close and register runs."""
 
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from trtflow.tracking.destination import Destination
 def begin(to: Destination, folder: Path, name: str) -> None:
     """Open a run, without waiting. If that fails, `record` tries again."""
     mlflow_worker.open(to.store)
-    mlflow_worker.send("tracking.runs.begin", to, folder, name, None)
+    mlflow_worker.send("tracking.runs.begin", to, folder, name, None, time.time())
 
 
 def record(to: Destination, folder: Path) -> Tracked:

@@ -52,7 +52,9 @@ class Configs:
             )
         self._validator, self._timer = validator, timer
         stages = _without(invocation.config["stages"], tuner.name if tuner else "")
-        stages = merge(stages, self._one_budget())
+        budget = self._one_budget()
+        self.budget = {**validator.settings, **budget.get(validator.name, {})}
+        stages = merge(stages, budget)
         alone = {"pipeline": "default", "config": None, "register": None}
         self._base = invocation.config | alone | {"stages": stages}
 

@@ -33,7 +33,9 @@ def choose(
 ) -> Winner:
     """The best trial that also holds on the samples that the search never saw."""
     context.progress("timing the finalists in turns")
-    for trial in retiming.order(search.passed, objective, model, sampling, machine, context):
+    ordered = retiming.order(search.passed, objective, model, sampling, machine, context)
+    trials.done |= {trial.candidate: trial for trial in ordered}  # with the times that decide
+    for trial in ordered:
         candidate = trial.candidate
         checked = trials.on_holdout(candidate, trial.result.folder)
         held_out = checked.validation if checked else None

@@ -32,7 +32,10 @@ def order(
         return ranked
     scores = _scores(finalists, objective, model, sampling, machine, context)
     times = {t.candidate: timing.summarize(each) for t, each in zip(finalists, scores, strict=True)}
-    again = [replace(trial, score=times[trial.candidate].median) for trial in finalists]
+    again = [
+        replace(trial, score=times[trial.candidate].median, timing=times[trial.candidate])
+        for trial in finalists
+    ]
     ordered: list[Trial] = []
     for tier in tiers(again, lambda trial: times[trial.candidate]):
         ordered += sorted(tier, key=lambda trial: trial.error)

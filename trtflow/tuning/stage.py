@@ -119,7 +119,8 @@ def tune(
         may_widen_sums=has_products and stages.setting(Network, "fp32_sums") is False,
     )
     winner: summary.Winner | None = None
-    context.on_finish.append(lambda: summary.write_report(trials, winner, settings.objective))
+    asked = summary.question(model, configs.budget, objective)
+    context.on_finish.append(lambda: summary.write_report(trials, winner, asked))
     try:
         search.run(chosen, one_shapes)
         winner = outcome.choose(

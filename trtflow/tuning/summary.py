@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
-from trtflow.artifacts import Context, Description, Validation
+from trtflow.artifacts import Context, Description, Model, Validation, spell_shapes
 from trtflow.records.result import Result
 from trtflow.report import files as report_files
-from trtflow.report.ranking import rank
+from trtflow.report.ranking import rank_by_score, slower
 from trtflow.report.summary import KEPT_HIGHER
 from trtflow.sources import lookup
-from trtflow.system.errors import TrtflowError
-from trtflow.tuning.trials import Trial, Trials
+from trtflow.system.errors import TrtflowError, apart_from
+from trtflow.tuning.trials import Objective, Trial, Trials
 
 WINNER = "winner.yaml"
 
@@ -33,8 +34,8 @@ class Winner:
 
 def accuracy(validation: Validation) -> str:
     value = validation.metric_value
-    metric = "" if value is None else f", {validation.metric} {value:.6g}"
-    return f"error {validation.error:.3g}{metric}"
+    metric = "" if value is None else f", {validation.metric} {apart_from(1, value, 6)}"
+    return f"error {apart_from(validation.tolerance, validation.error, 3)}{metric}"
 
 
 def _why_not(trial: Trial) -> str:
@@ -62,26 +63,68 @@ def no_winner(trials: Trials) -> TrtflowError:
     return TrtflowError("\n  ".join([head, *lines, remedy]))
 
 
-def write_report(trials: Trials, winner: Winner | None, objective: str) -> None:
+def _verdict(trial: Trial) -> str:
+    if trial.passed:
+        return "passes"
+    return trial.excess or ("misses" if trial.result.validation else "did not run")
+
+
+def _lead(winner: Winner, trials: Trials) -> dict[str, str]:
+    own = winner.trial
+    others = [t for t in trials.done.values() if t.passed and t.candidate != own.candidate]
+    if not (other := min(others, key=lambda trial: trial.score, default=None)):
+        return {"lead": "no other trial passed"}
+    assert other.timing and own.timing
+    if slower(other.timing, own.timing):
+        text = f"{other.score / own.score:.2f} times as fast as the next best"
+    elif slower(own.timing, other.timing):
+        text = "slower than the next best, which the held-out samples did not verify"
+    else:
+        text = "tied with the next best, and a tie goes to the more accurate"
+    return {"lead": f"{text}: {other.candidate.name}"}
+
+
+def question(model: Model, budget: Mapping[str, Any], objective: Objective) -> dict[str, str]:
+    """`budget` holds the settings that the trials are validated with."""
+    bounds = [
+        f"{budget['metric']} of {budget[key]:.15g} at {end}"
+        for key, end in (("metric_min", "least"), ("metric_max", "most"))
+        if budget.get(key) is not None
+    ]
+    if budget.get("tolerance") is not None and not budget.get("metric_decides"):
+        bounds.insert(0, f"an error of {budget['tolerance']:.15g} at most")
+    limits = {"memory": objective.max_memory, "size": objective.max_size}
+    bounds += [f"{most:,} bytes of {name} at most" for name, most in limits.items() if most]
+    measure = "time a sample" if objective.kind == "throughput" else "geometric mean of the time"
+    shapes = "; ".join(spell_shapes(target.shapes) for target in objective.targets)
+    return {
+        "Model": model.uri,
+        "Budget": ", ".join(bounds) or "that of the pipeline's own stage",
+        "Objective": f"{objective.kind}: the {measure} at {shapes}",
+    }
+
+
+def write_report(trials: Trials, winner: Winner | None, asked: Mapping[str, str]) -> None:
     """When the whole run has ended: the stages that build the winner can still fail."""
     if failure := Result.read(trials.folder).error:
         winner = None
     results = lookup.results_in(trials.folder)
-    timed = {trial.candidate.name: results[trial.candidate.name] for trial in trials.done.values()}
+    named = {trial.candidate.name: trial for trial in trials.done.values()}
+    scores = {name: trial.timing for name, trial in named.items() if trial.timing}
     best = winner.trial.candidate.name if winner else None
-    rows = [replace(row, best=row.name == best) for row in rank(timed, objective)]
-    note = "Times are at the opt shapes; the winner is chosen over all the shapes that matter."
-    report_files.write(
-        trials.folder, rows, "tune", [note], winner.facts if winner else None, failure
-    )
+    rows = [
+        replace(row, best=row.name == best, verdict=_verdict(named[row.name]))
+        for row in rank_by_score({name: results[name] for name in named}, scores)
+    ]
+    facts = winner.facts | _lead(winner, trials) if winner else None
+    report_files.write(trials.folder, rows, "Tuning", (), facts, failure, asked)
 
 
 def describe(winner: Winner, trials: Trials, objective: str, context: Context) -> Description:
     facts, unit = {}, "ms a sample" if objective == "throughput" else "ms"
     for trial in sorted(trials.done.values(), key=lambda trial: trial.score):
         if validation := trial.result.validation:
-            verdict = "passes" if trial.passed else trial.excess or "misses"
-            text = f"{trial.score:.4g} {unit}, {accuracy(validation)}: {verdict}"
+            text = f"{trial.score:.4g} {unit}, {accuracy(validation)}: {_verdict(trial)}"
         else:
             text = f"failed in {_why_not(trial)}"
         facts[f"trial: {trial.candidate.name}"] = text
@@ -92,4 +135,4 @@ def describe(winner: Winner, trials: Trials, objective: str, context: Context) -
         "report": str(context.folder / report_files.REPORT),
         "to build it directly": f"config={context.folder / WINNER}",
     }
-    return Description(facts | winner.facts | where)
+    return Description(facts | winner.facts | _lead(winner, trials) | where)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trtflow.artifacts import Context, Settings, Validation
+from trtflow.artifacts import Context, Settings, Timing, Validation
 from trtflow.config.precisions import FP32
 from trtflow.entry.arguments import prepare
 from trtflow.entry.job import Job
@@ -32,6 +32,8 @@ class Trial:
     """Milliseconds: a call's for latency, a sample's for throughput."""
     excess: str | None = None
     """What rules it out, such as a limit that it is over."""
+    timing: Timing | None = None
+    """The score as its median, with its interval."""
 
     @property
     def error(self) -> float:
@@ -69,14 +71,18 @@ class Objective:
         if not (result.benchmark and result.engine):
             return Trial(candidate, result)
         points = result.benchmark.points
-        score = self.score([each.time.median for each in points], [each.batch for each in points])
+        score, low, high = (
+            self.score([getattr(each.time, name) for each in points], [p.batch for p in points])
+            for name in ("median", "ci_low", "ci_high")
+        )
+        timing = replace(points[0].time, median=score, ci_low=low, ci_high=high)
         if (
             candidate.precision != FP32
             and result.engine.precision == FP32
             and not result.conversion
         ):
             return Trial(
-                candidate, result, score, f"no stage converted it to {candidate.precision}"
+                candidate, result, score, f"no stage converted it to {candidate.precision}", timing
             )
         memory = max(point.device_memory_bytes or result.engine.bytes for point in points)
         limits = (
@@ -88,7 +94,7 @@ class Objective:
             for key, most, used in limits
             if most and used > most
         )
-        return Trial(candidate, result, score, next(excess, None))
+        return Trial(candidate, result, score, next(excess, None), timing)
 
 
 class Trials:
