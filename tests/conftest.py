@@ -5,12 +5,14 @@ import sys
 import time
 import urllib.request
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import trtflow
-from trtflow.system import gpu
+from trtflow.sources import mlflow_store
+from trtflow.system import files, gpu
 from trtflow.system.timing_lock import TimingLock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -128,6 +130,14 @@ def serving(command, port, path, **options):
         process.wait()
 
 
+@pytest.fixture(scope="session")
+def made_store(tmp_path_factory):
+    """Puts an empty MLflow store at a path. Making one takes MLflow two seconds."""
+    empty = tmp_path_factory.mktemp("store") / "mlflow.db"
+    mlflow_store.client(f"sqlite:///{empty}")
+    return lambda path: files.copy(empty, Path(path))
+
+
 @contextmanager
 def mlflow_server(folder, port=None):
     port = port or free_port()
@@ -151,6 +161,8 @@ def mlflow_server(folder, port=None):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    with mlflow_server(tmp_path_factory.mktemp("server")) as process:
+def server(tmp_path_factory, made_store):
+    folder = tmp_path_factory.mktemp("server")
+    made_store(folder / "server.db")
+    with mlflow_server(folder) as process:
         yield process.uri

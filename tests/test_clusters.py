@@ -40,7 +40,7 @@ def test_a_set_up_that_would_scatter_runs_is_refused(launcher, plugin):
         trtflow.sweep([*words, "tracking.enabled=false"])
 
 
-def test_ray_on_this_machine():
+def test_ray_on_this_machine(made_store):
     """Ray probes outside addresses as it starts, so it and its MLflow server get no network."""
     pytest.importorskip("hydra_plugins.hydra_ray_launcher")
     if (
@@ -49,6 +49,7 @@ def test_ray_on_this_machine():
     ):
         pytest.skip("needs `unshare -n` and `ip`")
     Path("mine.py").write_text(DIE)
+    made_store("server.db")
     ray = [
         "hydra/launcher=ray_cluster",
         "hydra.launcher.ray.init.address=local",

@@ -11,6 +11,7 @@ import pytest
 
 import graphs
 from conftest import HAS_GPU, cli
+from trtflow.cli import dispatch
 from trtflow.entry.reference import markdown
 
 ROOT = Path(__file__).parents[1]
@@ -26,7 +27,11 @@ def blocks(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
 )
-def test_examples(page):
+def test_examples(page, made_store):
+    """The README's run in new processes, as a user's would. The others share this one, for speed."""
+    is_readme = page.name == "README.md"
+    if not is_readme:
+        made_store("outputs/mlflow.db")
     graphs.dense("model.onnx")
     np.savez("samples.npz", x=graphs.noise(32, 32))
     for language, text in blocks(page):
@@ -48,10 +53,16 @@ def test_examples(page):
             ]
         else:
             runnable = text if HAS_GPU else text.replace("run([", 'run(["backend=onnxruntime", ')
-            subprocess.run([sys.executable, "-c", runnable], check=True)
+            if is_readme:
+                subprocess.run([sys.executable, "-c", runnable], check=True)
+            else:
+                exec(runnable, {})
         for words in commands:
-            done = cli(*words)
-            assert done.returncode == 0, (words, done.stderr)
+            if is_readme:
+                done = cli(*words)
+                assert done.returncode == 0, (words, done.stderr)
+            else:
+                dispatch(words)
 
 
 def test_the_settings_reference_is_current():

@@ -98,8 +98,9 @@ def test_a_read_only_folder(key):
     )
 
 
-def test_the_server_dies_in_the_middle_of_a_run(work, monkeypatch):
+def test_the_server_dies_in_the_middle_of_a_run(work, monkeypatch, made_store):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    made_store("server.db")
     model, port = (
         graphs.write(
             "(float[1,3000] x) => (float[1,3000] y) { y = MatMul(x, w) }",

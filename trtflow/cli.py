@@ -15,7 +15,7 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
     try:
-        _dispatch(words)
+        dispatch(words)
     except KeyboardInterrupt:
         sys.exit(130)
     except (TrtflowError, OSError) as error:
@@ -26,7 +26,7 @@ def main() -> None:
         gc.freeze()  # or Python spends a tenth of a second on garbage as it exits
 
 
-def _dispatch(words: list[str]) -> None:
+def dispatch(words: list[str]) -> None:
     if {"-h", "--help"} & {*words}:
         from trtflow.entry.reference import help_text
 
