@@ -1,4 +1,4 @@
-"""Turn an ONNX model into a TensorRT engine that you can trust and build again."""
+"""Turn a model into a TensorRT engine that you can trust and build again."""
 
 import importlib
 import os
@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trtflow.entry.api import run
+    from trtflow.entry.compiling import compile
     from trtflow.records.result import Result, RunFailed
     from trtflow.sources.loading import load
     from trtflow.sweeps.sweep import sweep
     from trtflow.system.errors import TrtflowError
 
 __version__ = "0.1.0"
-__all__ = ["Result", "RunFailed", "TrtflowError", "load", "run", "sweep"]
+__all__ = ["Result", "RunFailed", "TrtflowError", "compile", "load", "run", "sweep"]
 
 # Each library reads its switch as it is imported, and child processes inherit them.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -21,6 +22,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
     "run": "entry.api",
+    "compile": "entry.compiling",
     "sweep": "sweeps.sweep",
     "load": "sources.loading",
     "Result": "records.result",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trtflow.config.precisions import FP16, FP32
-from trtflow.config.settings import Settings
+from trtflow.config.settings import Preprocess, Settings
 from trtflow.flow.context import Context
 from trtflow.flow.stage import Skipped
 
@@ -26,6 +26,7 @@ __all__ = [
 
 Shape = tuple[int, ...]
 Status = Literal["verified", "unverified", "failed"]
+Medium = Literal["image", "sound", "text"]
 CORNERS = ("min", "opt", "max")
 
 
@@ -55,11 +56,66 @@ class Tensor:
 
 
 @dataclass(frozen=True)
+class Preprocessing:
+    """How files become a model's inputs. Pixels of 0 to 1 become (pixel - mean) / std."""
+
+    medium: Medium
+    processor: str | None = None
+    """Where the library's tokenizer or processor is from, with a hub's commit."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """That processor's own settings."""
+    size: tuple[int, ...] = ()
+    """Height and width, unless they follow the image's."""
+    crops: bool = False
+    """Whether images are scaled to cover `size` and cropped, and not resized by the processor."""
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    in_engine: bool = False
+    sample_rate: int | None = None
+    max_length: int | None = None
+    """In tokens, or in samples of a sound."""
+    columns: tuple[str, ...] = ()
+    max_samples: int = Preprocess.max_samples
+
+    @property
+    def settings(self) -> Preprocess:
+        """Those that give the same again."""
+        size = self.size if self.crops else ()
+        return Preprocess(
+            self.processor,
+            size,
+            self.mean,
+            self.std,
+            self.in_engine,
+            self.columns,
+            self.max_samples,
+        )
+
+
+@dataclass(frozen=True)
+class Processor:
+    """A library's tokenizer or processor: its files, and what it was seen to give."""
+
+    folder: Path = field(compare=False)
+    sha256: str
+    does: Preprocessing
+    gives: tuple[Tensor, ...]
+    """For one sample. An axis that varies has a name, and the size that it had."""
+    limits: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The least and the largest size of such an axis, where there is one."""
+    classes: tuple[str, ...] = ()
+    trusts_code: bool = False
+    tokenizer: str = field(default="", compare=False, repr=False)
+    """As the `tokenizers` library saves it."""
+
+
+@dataclass(frozen=True)
 class Model:
     """The original model: the reference for every check.
 
     `sha256` covers the graph and its external `weights`. `uri` finds it again, and names a hub
-    model's commit.
+    model's commit. A graph that was exported, or given a step of preprocessing, `is_derived` from
+    what `uri` names, and the run keeps it.
     """
 
     uri: str = field(compare=False)
@@ -68,6 +124,9 @@ class Model:
     weights: tuple[str, ...] = ()
     inputs: tuple[Tensor, ...] = ()
     outputs: tuple[Tensor, ...] = ()
+    is_derived: bool = False
+    preprocessing: Preprocessing | None = None
+    processor: Processor | None = None
 
     @property
     def interface(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -383,6 +442,7 @@ class Manifest:
     batching: Batching | None = None
     kernels: Kernels | None = None
     optimization: Optimization | None = None
+    preprocessing: Preprocessing | None = None
     format: int = 1
 
     def obstacle_to_shipping(self) -> str | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AliasGenerator, ConfigDict, Field
 
 from trtflow.config.precisions import FP32, PRECISIONS, PrecisionName
 from trtflow.flow.cache import LOOSE
@@ -58,6 +58,52 @@ class Partition:
 
 
 @dataclass(frozen=True)
+class Preprocess:
+    __pydantic_config__ = ConfigDict(
+        alias_generator=AliasGenerator(serialization_alias=lambda name: name.removesuffix("_"))
+    )
+
+    from_: Annotated[
+        str | None,
+        Field(min_length=1),
+        "hf://OWNER/REPO or a folder with the tokenizer or processor; by default the model's own.",
+    ] = None
+    size: Annotated[
+        tuple[Annotated[int, Field(ge=1)], ...],
+        Field(max_length=2),
+        "224, or [height,width]: scale each image to cover that, and crop its centre.",
+    ] = ()
+    mean: Annotated[
+        tuple[Annotated[float, Field(allow_inf_nan=False)], ...],
+        "Subtracted from pixels of 0 to 1: one value, or one a channel.",
+    ] = ()
+    std: Annotated[
+        tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...],
+        "What they are then divided by.",
+    ] = ()
+    in_engine: Annotated[
+        bool, "The engine takes uint8 images, height x width x channel, and normalizes them."
+    ] = False
+    columns: Annotated[
+        tuple[str, ...], Field(max_length=2), "The column with the texts, or the two of a pair."
+    ] = ()
+    max_samples: Annotated[
+        int, Field(ge=1), "More images, sounds or texts than this are sampled evenly, by `seed`."
+    ] = 512
+
+
+@dataclass(frozen=True)
+class PyTorch:
+    model_class: Annotated[
+        str | None, "The transformers class to load, such as AutoModel; else the config's own."
+    ] = None
+    allow_pickle: Annotated[bool, "Load weights that are pickles, such as pytorch_model.bin."] = (
+        False
+    )
+    trust_remote_code: Annotated[bool, "Run the code that comes with a repository."] = False
+
+
+@dataclass(frozen=True)
 class Encryption:
     key_file: Annotated[
         Path | None, "Encrypt with this key; else TRTFLOW_ENCRYPTION_KEY, if set."
@@ -103,6 +149,7 @@ class Machine:
 class Sampling:
     data: str | None
     seed: int
+    preprocess: Preprocess = Preprocess()
 
 
 @dataclass(frozen=True)
@@ -112,6 +159,15 @@ class Store:
     uri: str | None = None
     output_dir: Path = Path("outputs")
     experiment: str | None = None
+
+
+@dataclass(frozen=True)
+class Sourcing:
+    """What it takes to turn the name of a model into a graph."""
+
+    store: Store
+    pytorch: PyTorch
+    sampling: Sampling
 
 
 @dataclass(frozen=True)
@@ -125,7 +181,7 @@ class Settings:
     model: Annotated[
         str | None,
         Field(min_length=1),
-        "An ONNX path, hf://OWNER/REPO[@REVISION]/FILE or an MLflow URI; else a built-in one.",
+        "An ONNX file, hf://OWNER/REPO, a model's folder, a .pt2, module.function or an MLflow URI.",
     ] = None
     engine: Annotated[str | None, "An engine's path, run folder or MLflow URI."] = None
     run: Annotated[str | None, "A run's or a sweep's folder, or its MLflow id."] = None
@@ -140,8 +196,10 @@ class Settings:
     data: Annotated[
         str | None,
         Field(min_length=1),
-        "Real samples: a .npz, a .npy, a folder or module.function. Else random ones.",
+        "Real samples: a folder of images or sounds, texts, arrays or module.function. Else random ones.",
     ] = None
+    preprocess: Preprocess = Preprocess()
+    pytorch: PyTorch = PyTorch()
     precision: Annotated[PrecisionName, f"One of {', '.join(PRECISIONS)}."] = FP32
     backend: Annotated[str, AnyCase, "tensorrt, onnxruntime on the CPU, or a package's own."] = (
         "tensorrt"
@@ -180,7 +238,9 @@ class Settings:
     output_dir: Annotated[Path, "Where runs, the cache and the MLflow store go."] = field(
         default=Path("outputs"), metadata=A_PLACE
     )
-    seed: Annotated[int, Field(ge=0), "Seed of the random samples."] = 0
+    seed: Annotated[
+        int, Field(ge=0), "Seed of the random samples, and of the choice from a large set."
+    ] = 0
 
     @property
     def machine(self) -> Machine:
@@ -191,7 +251,11 @@ class Settings:
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(self.data, self.seed)
+        return Sampling(self.data, self.seed, self.preprocess)
+
+    @property
+    def sourcing(self) -> Sourcing:
+        return Sourcing(self.store, self.pytorch, self.sampling)
 
     @property
     def store(self) -> Store:

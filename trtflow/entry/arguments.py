@@ -36,7 +36,7 @@ _SWEEP_FUNCTION = re.compile(r"(choice|glob|range|interval|sort|shuffle|tag)\(.*
 # Paths, URIs and ids: taken as typed, whatever Hydra's grammar would make of them.
 _TEXT_KEYS = re.compile(
     r"model|engine|run|data|config|pipeline|resume|register|output_dir|baseline"
-    r"|cache\.dir|tracking\.(uri|experiment)|.*[._](file|dir|path|table|name)"
+    r"|preprocess\.from|cache\.dir|tracking\.(uri|experiment)|.*[._](file|dir|path|table|name)"
 )
 _SHAPE_KEYS = re.compile(r"(.*\.)?(shapes\.(min|opt|max)|trt_profile_\w+_shapes)")
 

@@ -10,7 +10,10 @@ from trtflow.flow.digest import installed
 from trtflow.system import gpu
 from trtflow.system.errors import TrtflowError
 
-_LIBRARIES = "tensorrt-rtx tensorrt cuda-bindings onnx onnx-ir onnxruntime numpy mlflow hydra-core"
+_LIBRARIES = (
+    "tensorrt-rtx tensorrt cuda-bindings onnx onnx-ir onnxruntime numpy mlflow hydra-core"
+    " torch transformers"
+)
 
 
 def environment(device: int) -> dict[str, str]:

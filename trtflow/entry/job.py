@@ -110,6 +110,7 @@ def execute(
             outcome = run_stages(
                 job.stages, context, [settings, Invocation(job.config, job.overrides, job.stages)]
             )
+        context.extras.stop()
         result = replace(
             _result(outcome, context, job.stages),
             started=started,
@@ -154,7 +155,7 @@ def _result(outcome: Outcome, context: Context, stages: Pipeline) -> Result:
         ),
         validation=validation,
         benchmark=outcome.get(Benchmark),
-        model=replace(model, path=Path(model.path.name)) if model else None,
+        model=replace(model, path=Path(model.path.name), processor=None) if model else None,
         network=NetworkRecord(network.inputs, network.outputs, network.operators)
         if network
         else None,
@@ -164,6 +165,7 @@ def _result(outcome: Outcome, context: Context, stages: Pipeline) -> Result:
         description=outcome.get(Description),
         recipe=recipe.config if (recipe := outcome.get(Recipe)) else None,
         metrics=context.metrics,
+        notes=tuple(map(secrets.scrub, context.notes)),
         warnings=tuple(stages.in_its_names(secrets.scrub(text)) for text in context.warnings),
     )
     if engine is None:

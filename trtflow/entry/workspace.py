@@ -40,6 +40,6 @@ def named_by(item: object, context: Context) -> object:
         return None
     from trtflow.samples.data import data_of
 
-    model = item.model and find_model(item.model, item.store, context)
+    model = find_model(item.model, item.sourcing, context) if item.model else None
     others = [Path(text).expanduser() for text in (item.engine, item.run, item.baseline) if text]
-    return model, data_of(item.data, context), context.data_part, others
+    return model, data_of(item.sampling, model, context), context.data_part, others

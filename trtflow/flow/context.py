@@ -11,6 +11,7 @@ from trtflow.flow.digest import digest
 from trtflow.flow.hooks import Hook
 from trtflow.system import files
 from trtflow.system.errors import TransientError
+from trtflow.system.extras import ExtrasWorker
 from trtflow.system.timing_lock import TimingLock
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class Context:
     data_part: DataPart = "all"
     """Tuning's trials see the "search" samples; its winner is validated on the "holdout" ones."""
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     cache_hits: list[bool] = field(default_factory=list)
     named_by: Callable[[object, "Context"], object] = lambda item, context: None
@@ -87,6 +89,11 @@ class Context:
             self._memory[key] = make()
         return self._memory[key]
 
+    @property
+    def extras(self) -> ExtrasWorker:
+        """The run's process for PyTorch and the processors of transformers."""
+        return self.once("extras", lambda: ExtrasWorker(self.progress))
+
     def alone(self) -> AbstractContextManager[None]:
         """Around a timing: the sweep's other variants on this machine pause."""
         return self.timing_lock.alone() if self.timing_lock else nullcontext()
@@ -98,6 +105,11 @@ class Context:
     def warn(self, text: str) -> None:
         """Put a warning in the summary and in result.json."""
         self.warnings.append(text)
+
+    def note(self, text: str) -> None:
+        """Say in the summary and in result.json what the run chose for the user."""
+        if text not in self.notes:
+            self.notes.append(text)
 
     def log_metric(self, name: str, value: float) -> None:
         """Put a number in result.json and in MLflow."""

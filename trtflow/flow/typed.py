@@ -22,6 +22,8 @@ from pydantic import (
 
 from trtflow.system.errors import TrtflowError, describe, unknown
 
+FUNCTION = re.compile(r"[^\W\d][\w.]*[.:][^\W\d]\w*")
+"""How `locate` takes a name."""
 REQUIRED = inspect.Parameter.empty
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -73,7 +75,8 @@ def settings_of(owner: Any) -> dict[str, Setting]:
             default = REQUIRED if field.default is dataclasses.MISSING else field.default
             if field.default_factory is not dataclasses.MISSING:
                 default = field.default_factory()
-            settings[field.name] = Setting(field.name, hints[field.name], default)
+            key = field.name.removesuffix("_")  # a keyword, such as `from`, can't name a field
+            settings[key] = Setting(field.name, hints[field.name], default)
     else:
         for name, parameter in inspect.signature(owner).parameters.items():
             if parameter.kind is parameter.KEYWORD_ONLY:
@@ -107,11 +110,11 @@ def check(owner: Any, values: object, prefix: str = "") -> dict[str, Any]:
     checked = {}
     for name, setting in settings.items():
         if name in values:
-            checked[name] = _convert(setting, values[name], prefix + name)
+            checked[setting.name] = _convert(setting, values[name], prefix + name)
         elif setting.default is REQUIRED:
             raise TrtflowError(f"{prefix}{name} has no default. Give it:  +{prefix}{name}=VALUE")
         else:
-            checked[name] = setting.default
+            checked[setting.name] = setting.default
     return checked
 
 

@@ -9,9 +9,10 @@ from trtflow.graph.weights import weights_file
 from trtflow.system import files
 
 
-def versions() -> dict[str, str | None]:
-    """The libraries that shape a graph or its reference outputs, for cache keys."""
-    names = "onnx onnx-ir onnxscript onnxruntime onnxruntime-gpu numpy ml-dtypes"
+def versions(
+    names: str = "onnx onnx-ir onnxscript onnxruntime onnxruntime-gpu numpy ml-dtypes",
+) -> dict[str, str | None]:
+    """For cache keys: by default, the libraries that shape a graph or its reference outputs."""
     return {name: installed().get(name) for name in names.split()}
 
 
@@ -29,3 +30,13 @@ def content_hash(path: Path, context: Context) -> str:
     """The hash of a graph with its external weights; without any, the file's own SHA-256."""
     weights = [weights_file(path, *each) for each in facts_of(path, context).weights.items()]
     return digest([path, *weights]) if weights else files.sha256(path)
+
+
+def without_links(path: Path, context: Context) -> Path:
+    """For a user's stage: onnx.load refuses weights that are the cache's hard links."""
+    if not (weights := facts_of(path, context).weights):
+        return path
+    folder = context.cache.new_folder()
+    for name in (path.name, *weights):
+        files.copy(path.parent / name, folder / name)
+    return folder / path.name

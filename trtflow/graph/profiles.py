@@ -39,12 +39,16 @@ def resolve(
     inputs: Sequence[Tensor],
     several: Sequence[ProfileSettings] = (),
     suggest: Suggest = lambda *_: None,
+    choose: Suggest = lambda *_: None,
 ) -> Profiles:
-    """`common`, the top-level `dims` and `shapes`, holds for each of `several` that sets none."""
+    """`common`, the top-level `dims` and `shapes`, holds for each of `several` that sets none.
+
+    For a dimension that is left open, `choose` may give the range; else the error has `suggest`'s.
+    """
     profiles = []
     for index, asked in enumerate(several or [ProfileSettings()]):
         try:
-            profiles.append(_profile(asked, common, inputs, suggest))
+            profiles.append(_profile(asked, common, inputs, suggest, choose))
         except TrtflowError as error:
             where = f"in profiles.{index}, " if several else ""
             raise TrtflowError(f"{where}{error}") from None
@@ -52,7 +56,11 @@ def resolve(
 
 
 def _profile(
-    asked: ProfileSettings, common: ProfileSettings, inputs: Sequence[Tensor], suggest: Suggest
+    asked: ProfileSettings,
+    common: ProfileSettings,
+    inputs: Sequence[Tensor],
+    suggest: Suggest,
+    choose: Suggest,
 ) -> Profile:
     names = {dim for tensor in inputs for dim in tensor.dims if dim}
     named: dict[str, tuple[Bounds, str]] = {}
@@ -69,10 +77,14 @@ def _profile(
                 here = ((sizes[0], sizes[1], sizes[2]), f'the shape of "{tensor.name}"')
                 if dim and (there := named.setdefault(dim, here))[0] != here[0]:
                     raise TrtflowError(
-                        f'dimension "{dim}" can\'t be both {_spell(there[0])}, from {there[1]}, '
-                        f"and {_spell(here[0])}, from {here[1]}."
+                        f'dimension "{dim}" can\'t be both {spell_bounds(there[0])}, from {there[1]}, '
+                        f"and {spell_bounds(here[0])}, from {here[1]}."
                     )
     sizes_of = {name: bounds for name, (bounds, _) in named.items()}
+    for tensor in inputs:
+        for axis, dim in enumerate(tensor.dims):
+            if dim and dim not in sizes_of and (bounds := choose(tensor, axis)):
+                sizes_of[dim] = bounds
     _require_all([tensor for tensor in inputs if tensor.name not in given], sizes_of, suggest)
     ranges = [given.get(tensor.name) or _from_dims(tensor, sizes_of) for tensor in inputs]
     for each in ranges:
@@ -142,7 +154,7 @@ def _check_range(tensor: Tensor, given: Range) -> None:
             raise TrtflowError(f"{what} does not fit its type, int32.")
         if not is_values and tensor.shape[axis] >= 0 and set(sizes) != {tensor.shape[axis]}:
             raise TrtflowError(
-                f"{what} is fixed at {tensor.shape[axis]} in the model, not {_spell(sizes)}."
+                f"{what} is fixed at {tensor.shape[axis]} in the model, not {spell_bounds(sizes)}."
             )
 
 
@@ -174,7 +186,9 @@ def _require_all(inputs: Sequence[Tensor], known: Mapping[str, Bounds], suggest:
             whole.append(f"{tensor.name}:{spell(tuple(example))}")
     if dims:
         one = " ".join(f"+dims.{dim}={bounds[1] if bounds else 8}" for dim, bounds in dims.items())
-        three = " ".join(f"'+dims.{dim}={_spell(b or (1, 8, 32))}'" for dim, b in dims.items())
+        three = " ".join(
+            f"'+dims.{dim}={spell_bounds(b or (1, 8, 32))}'" for dim, b in dims.items()
+        )
         problems.append(f"Give one size, or min, opt and max:  {one}  or  {three}")
     if whole:
         problems.append(
@@ -194,7 +208,7 @@ def _from_dims(tensor: Tensor, known: Mapping[str, Bounds]) -> Range:
     return Range(tensor.name, low, opt, high)
 
 
-def _spell(bounds: Sequence[int]) -> str:
+def spell_bounds(bounds: Sequence[int]) -> str:
     return str(bounds[0]) if len(set(bounds)) == 1 else f"[{','.join(map(str, bounds))}]"
 
 
@@ -210,3 +224,10 @@ def shapes_within(profiles: Profiles, texts: Sequence[str]) -> list[dict[str, Sh
                 f"benchmark.shapes: no profile holds {spell_shapes(shapes)}.{profiles.listing}"
             )
     return every
+
+
+def spell_profile(profile: Profile) -> dict[str, Any]:
+    """As an item of the setting `profiles`."""
+    corners = ("opt",) if profile.is_one_shape else CORNERS
+    shapes = {corner: spell_shapes(profile.at(corner)) for corner in corners}
+    return {"shapes": shapes, "extra_memory_target": profile.extra_memory_target}

@@ -11,8 +11,8 @@ from trtflow.artifacts import Context
 from trtflow.graph.cached import facts_of
 from trtflow.measure.errors import FEW, Tally
 from trtflow.samples.cases import Case, Cases
-from trtflow.samples.data import Arrays
 from trtflow.samples.probes import Probes
+from trtflow.samples.records import Arrays
 from trtflow.system.errors import TrtflowError, listed, unknown
 
 if TYPE_CHECKING:

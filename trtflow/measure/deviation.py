@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trtflow.graph.session import Session
 from trtflow.measure.errors import Tally
-from trtflow.samples.data import Arrays
+from trtflow.samples.records import Arrays
 
 
 def deviation(original: Path, rewritten: Path, calls: Sequence[Arrays]) -> float:

@@ -24,7 +24,7 @@ from trtflow.graph.row_sizes import first_across_rows
 from trtflow.measure.reference import Reference
 from trtflow.runtime.padding import crop, fill
 from trtflow.samples.cases import Cases
-from trtflow.samples.data import Arrays
+from trtflow.samples.records import Arrays
 from trtflow.samples.sizes import MOST_VALUES, choose_sizes, masked_length
 from trtflow.system.errors import CannotRun
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trtflow.samples.data import Arrays
+from trtflow.samples.records import Arrays
 
 
 def top1(outputs: Arrays, reference: Arrays) -> float:

@@ -12,7 +12,7 @@ from trtflow.config.precisions import precision_named
 from trtflow.graph.cached import facts_of, versions
 from trtflow.graph.session import Session
 from trtflow.samples.cases import Case, Cases
-from trtflow.samples.data import Arrays
+from trtflow.samples.records import Arrays
 from trtflow.system.errors import CannotRun
 
 if TYPE_CHECKING:

@@ -16,7 +16,8 @@ from trtflow.graph.cached import facts_of
 from trtflow.measure.validation import Runner
 from trtflow.runtime.loading import load
 from trtflow.samples.cases import Case
-from trtflow.samples.data import Arrays, as_input
+from trtflow.samples.data import as_input
+from trtflow.samples.records import Arrays
 from trtflow.system.errors import TrtflowError
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import numpy as np
 
 from trtflow.measure.budget import Budget
 from trtflow.samples.cases import Case
-from trtflow.samples.data import Arrays
+from trtflow.samples.records import Arrays
 from trtflow.system.errors import TrtflowError
 
 _PROBED_CALLS = 16

@@ -18,7 +18,7 @@ import numpy as np
 from trtflow.artifacts import CORNERS, Corner, Layer, Load, Point, Profiles, Timing, spell_shapes
 from trtflow.graph.profiles import shapes_within
 from trtflow.runtime.base import LoadedEngine
-from trtflow.samples.data import Arrays
+from trtflow.samples.records import Arrays
 
 if TYPE_CHECKING:
     from trtflow.runtime.cuda import Stream

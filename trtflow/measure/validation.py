@@ -16,7 +16,7 @@ from trtflow.measure.errors import Tally
 from trtflow.measure.reference import Reference
 from trtflow.measure.scoring import Scoring
 from trtflow.samples.cases import Case, Cases, output_axis
-from trtflow.samples.data import Arrays
+from trtflow.samples.records import Arrays
 
 Runner = Callable[[Case], Iterable[Arrays]]
 """Gives a case's outputs once for each way in which the engine can compute them."""

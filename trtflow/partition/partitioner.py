@@ -22,7 +22,7 @@ from trtflow.partition import cuts
 from trtflow.partition.boundary_shapes import BoundaryShapes
 from trtflow.partition.cuts import Cut
 from trtflow.samples.cases import Cases
-from trtflow.samples.data import Arrays
+from trtflow.samples.records import Arrays
 from trtflow.system.errors import OutOfResources, TrtflowError
 
 

@@ -8,7 +8,7 @@ from trtflow.artifacts import Shape
 from trtflow.graph.facts import Scale
 from trtflow.samples import synthetic
 from trtflow.samples.cases import Cases
-from trtflow.samples.data import Arrays
+from trtflow.samples.records import Arrays
 
 _ROWS = 2
 
@@ -59,7 +59,7 @@ class Calibration:
     def key(self) -> object:
         cases = self._cases
         if cases.data:
-            return cases.data, cases.roles, self._largest()
+            return cases.data, cases.roles, self._distinct(("min", "max"))
         return cases.seed, cases.domains, self._scales, self._largest()
 
     def __iter__(self) -> Iterator[tuple[Arrays, bool]]:

@@ -18,7 +18,7 @@ _adapter: Any = functools.cache(TypeAdapter)
 
 
 def to_json(value: object) -> Any:
-    return _adapter(type(value)).dump_python(value, mode="json")
+    return _adapter(type(value)).dump_python(value, mode="json", by_alias=True)
 
 
 def write_record(path: Path, record: Any) -> None:

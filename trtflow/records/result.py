@@ -26,6 +26,8 @@ from trtflow.records.manifest import FORMAT, from_json, read_record, to_json, wr
 from trtflow.system.errors import TrtflowError
 
 FILE, SWEEP_FILE = "result.json", "sweep.json"
+DERIVED = "source/model.onnx"
+"""Where a run keeps a graph that it derived from the user's model."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ class Result:
     description: Description | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What the run chose for the user."""
     started: float = 0
     seconds: float = 0
     overrides: tuple[str, ...] = ()

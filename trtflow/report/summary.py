@@ -40,6 +40,8 @@ def summarize(result: Result) -> None:
         out.print()
         out.print(part, soft_wrap=False) if isinstance(part, Table) else out.print(part)
     out.print()
+    for note in result.notes:
+        out.print(note)
     for warning in result.warnings:
         out.print(f"warning: {warning}", style="yellow")
     if engine := result.engine:

@@ -14,7 +14,8 @@ from trtflow.graph.cached import facts_of
 from trtflow.graph.facts import Domain, Scale
 from trtflow.samples import synthetic
 from trtflow.samples.between import shapes_between, shapes_with_size
-from trtflow.samples.data import Arrays, Data, Record, as_input, data_of
+from trtflow.samples.data import Data, as_input, data_of
+from trtflow.samples.records import Arrays, Record
 from trtflow.system.errors import TrtflowError
 
 ROLES = ("calibrate", "check", "holdout", "calibrate")
@@ -159,12 +160,17 @@ class Cases:
             case, inputs=synthetic.vary(case.inputs, (*self._stream, draw)), borrowed=False
         )
 
+    def _real_at(self, corner: Corner) -> Case | None:
+        first = itertools.islice(self.real(), 8)
+        return next((case for case in first if case.shapes == corner.shapes), None)
+
     def at(self, corner: Corner) -> Case:
         """Real samples with these shapes if the first few have them, else generated ones."""
-        for _, case in zip(range(8), self.real(), strict=False):
-            if case.shapes == corner.shapes:
-                return case
-        return self.generated(corner)
+        return self._real_at(corner) or self.generated(corner)
+
+    def like_real(self, corner: Corner) -> Case:
+        """The call that validation makes at these shapes, so that its reference is computed once."""
+        return self._real_at(corner) or self._borrowed(corner)
 
     def smallest_batch(self) -> Corner:
         """The first profile's opt shapes, with as few rows as it takes."""
@@ -184,7 +190,7 @@ class Cases:
 
     def records(self) -> Iterator[Record]:
         """The user's files, with arrays of the inputs' own rank."""
-        for record in self.data.records(self.model) if self.data else ():
+        for record in self.data.records(self.model, self.profiles) if self.data else ():
             yield from self._ranked(record)
 
     def _ranked(self, record: Record) -> Iterator[Record]:
@@ -215,7 +221,7 @@ class Cases:
         for tensor in self.model.outputs if -1 in extra.values() else ():
             if tensor.name in expected and expected[tensor.name].ndim == len(tensor.shape) - 1:
                 expected[tensor.name] = expected[tensor.name][None]
-        yield Record(record.label, inputs, expected)
+        yield replace(record, inputs=inputs, expected=expected)
 
     def count(self) -> int:
         return sum(max(self._rows(record), 1) for record in self.records())
@@ -302,9 +308,11 @@ class Cases:
         expected = {
             name: pick(array, out_axes.get(name)) for name, array in record.expected.items()
         }
-        labels = (
-            [record.label] if rows is None else [f"row {row} of {record.label}" for row in rows]
-        )
+        labels = [record.label]
+        if rows is not None:
+            labels = [
+                record.names[r] if record.names else f"row {r} of {record.label}" for r in rows
+            ]
         return Case(profile, self.shapes_of(inputs), inputs, tuple(labels), expected)
 
 
@@ -344,5 +352,5 @@ def cases_for(
         roles = ("calibrate", "check")
     if calibrated:
         roles = tuple(role for role in roles if role != "calibrate")
-    domains, data = facts_of(model.path, context).domains, data_of(sampling.data, context)
+    domains, data = facts_of(model.path, context).domains, data_of(sampling, model, context)
     return Cases(model, built, domains, profiles, data, sampling.seed, roles)

@@ -1,38 +1,40 @@
-"""Reading the user's samples: files, folders of them, or a function."""
+"""Reading the user's samples: files of arrays, images, sounds or texts, or a function."""
 
 import difflib
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from trtflow.artifacts import Context, Model, Origin, Tensor
+from trtflow.artifacts import Context, Medium, Model, Origin, Profiles, Tensor
+from trtflow.config.settings import Sampling
 from trtflow.flow.digest import digest
-from trtflow.flow.typed import locate
+from trtflow.flow.typed import FUNCTION, locate
+from trtflow.samples.files import tables
+from trtflow.samples.files.choosing import ENDINGS, Chosen, choose_files
+from trtflow.samples.files.reading import Reader
+from trtflow.samples.records import Arrays, Record
 from trtflow.system import files
 from trtflow.system.errors import TrtflowError, describe, listed
 
-Arrays = dict[str, np.ndarray]
-FUNCTION = re.compile(r"[^\W\d][\w.]*[.:](?!np[yz]$)[^\W\d]\w*")
-
-
-@dataclass(frozen=True)
-class Record:
-    """One file's arrays, by the model's names. Large ones are mapped, not read."""
-
-    label: str
-    inputs: Arrays
-    expected: Arrays
+_ARRAYS = (".npz", ".npy")
+_CLUTTER = ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 @dataclass(frozen=True)
 class Data:
     uri: str = field(compare=False)
     sha256: str
-    sources: tuple[Path, ...] = field(compare=False)
+    sources: tuple[Path, ...] = field(default=(), compare=False)
+    """Files of arrays."""
+    chosen: Chosen | None = field(default=None, compare=False)
+    """Or images, sounds or texts, which `reader` turns into arrays in the way that `reading` names."""
+    reader: Reader | None = field(default=None, compare=False)
+    reading: object = None
 
     @property
     def origin(self) -> Origin:
@@ -40,13 +42,15 @@ class Data:
 
     def unused(self, model: Model) -> list[str]:
         """The names of the arrays that are neither inputs nor outputs, in the first file."""
-        if self.sources[0].suffix.lower() != ".npz":
+        if not self.sources or self.sources[0].suffix.lower() != ".npz":
             return []
         with zipfile.ZipFile(self.sources[0]) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
         return _unused(names, model) if len(names) > 1 else []
 
-    def records(self, model: Model) -> Iterator[Record]:
+    def records(self, model: Model, profiles: Profiles) -> Iterator[Record]:
+        if self.reader:
+            yield from self.reader.records(profiles)
         for source in self.sources:
             is_inside = source.parent.is_relative_to(self.uri)
             label = source.relative_to(self.uri).as_posix() if is_inside else source.name
@@ -63,27 +67,75 @@ class Data:
             yield _named(label, arrays, model)
 
 
-def data_of(uri: str | None, context: Context) -> Data | None:
-    """The run's samples. A function is called once, so that every stage sees the same ones."""
-    return context.once(("data", uri), lambda: _open(uri, context)) if uri else None
+def data_of(sampling: Sampling, model: Model | None, context: Context) -> Data | None:
+    """The run's samples. A function is called once, so that every stage sees the same ones.
+
+    Without a model, there is only their hash.
+    """
+    if not sampling.data:
+        return None
+    asked = sampling.preprocess
+    key = ("data", sampling.data, sampling.seed, asked.max_samples, asked.columns)
+    data = context.once(key, lambda: _open(str(sampling.data), sampling, context))
+    if not (model and data.chosen):
+        return data
+    reader = Reader(data.chosen, data.sha256, model, context)
+    return replace(data, reader=reader, reading=reader.key)
 
 
-def _open(uri: str, context: Context) -> Data:
+def medium_of(sampling: Sampling, context: Context) -> Medium | None:
+    """None for arrays, and for what is no file or folder."""
+    if not (sampling.data and Path(sampling.data).expanduser().exists()):
+        return None
+    data = data_of(sampling, None, context)
+    return data.chosen.medium if data and data.chosen else None
+
+
+def _open(uri: str, sampling: Sampling, context: Context) -> Data:
     path = Path(uri).expanduser().absolute()
+    ending = path.suffix.lower()
     if not path.exists():
-        if not FUNCTION.fullmatch(uri):
+        if not FUNCTION.fullmatch(uri) or ending in (*_ARRAYS, *tables.ENDINGS):
             raise TrtflowError(f"data: there is no file or folder at {path}")
         return _spool(uri, context.cache.new_folder())
-    if path.is_file():
-        if path.suffix.lower() not in (".npz", ".npy"):
-            raise TrtflowError(f"data: {path} is neither a .npz nor a .npy file.")
+    if path.is_file() and ending in tables.ENDINGS:
+        chosen = tables.choose_texts(path, sampling.preprocess, sampling.seed)
+        return _of_chosen(path, chosen, context)
+    if path.is_file() and ending in _ARRAYS:
         context.watch([path])
         return Data(str(path), files.sha256(path), (path,))
-    found = list(_sample_files(path))
-    if not found:
-        raise TrtflowError(f"data: {path} holds no .npz, .npy or test_data_set_* folder.")
-    context.watch(file for each in found for file in files.files_under(each) or [each])
-    return Data(str(path), digest(found), tuple(found))
+    found = list(_sample_files(path)) if path.is_dir() else [path]
+    if arrays := [each for each in found if each.suffix.lower() in _ARRAYS or each.is_dir()]:
+        context.watch(file for each in arrays for file in files.files_under(each) or [each])
+        return Data(str(path), digest(arrays), tuple(arrays))
+    media = Counter(
+        ENDINGS[each.suffix.lower()] for each in found if each.suffix.lower() in ENDINGS
+    )
+    if not media:
+        raise TrtflowError(
+            f"data: {path} holds no .npz, .npy or test_data_set_* folder, and no images or sounds."
+            f"\n  Texts come in one file that ends in {listed(tables.ENDINGS)}."
+        )
+    medium = media.most_common()[0][0]
+    used = [each for each in found if ENDINGS.get(each.suffix.lower()) == medium]
+    if others := sorted({each.relative_to(path) for each in {*found} - {*used}}):
+        context.note(
+            f"data: not read, as they are no {medium}s of a known kind: {listed(others, 3)}."
+        )
+    root = path if path.is_dir() else path.parent
+    chosen = choose_files(root, used, sampling.preprocess.max_samples, sampling.seed)
+    context.watch(item.content for item in chosen.items if isinstance(item.content, Path))
+    return _of_chosen(path, chosen, context)
+
+
+def _of_chosen(path: Path, chosen: Chosen, context: Context) -> Data:
+    if chosen.total > len(chosen.items):
+        context.note(
+            f"data: {len(chosen.items):,} of the {chosen.total:,} {chosen.medium}s are used, spread"
+            f" evenly. For all:  preprocess.max_samples={chosen.total}"
+        )
+    samples = [(item.content, item.columns) for item in chosen.items]
+    return Data(str(path), digest((samples, chosen.labels)), chosen=chosen)
 
 
 def _sample_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -93,13 +145,12 @@ def _sample_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         return
     above = (*above, folder.resolve())
     for entry in sorted(folder.iterdir(), key=_natural):
-        if entry.name.startswith("."):
+        if entry.name.startswith(".") or entry.name in _CLUTTER:
             continue
-        if entry.is_dir():
-            if entry.resolve() not in above:  # a link back up
-                yield from _sample_files(entry, above)
-        elif entry.suffix.lower() in (".npz", ".npy"):
+        if not entry.is_dir():
             yield entry
+        elif entry.resolve() not in above:  # a link back up
+            yield from _sample_files(entry, above)
 
 
 def _natural(path: Path) -> list[object]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from trtflow.artifacts import Shape, Tensor
 from trtflow.graph.facts import Domain, Scale
-from trtflow.samples.data import Arrays
+from trtflow.samples.records import Arrays
 
 VALIDATION, RANGES, HOLDOUT = 0, 1, 2  # separate streams: no engine is judged on what shaped it
 

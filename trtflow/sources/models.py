@@ -1,34 +1,82 @@
 """Finding the model that `model=` names."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from trtflow.artifacts import Context, Model
-from trtflow.config.settings import Store
+from trtflow.artifacts import Context, Model, Processor
+from trtflow.config.settings import Preprocess, Sourcing, Store
 from trtflow.graph.cached import content_hash, facts_of, versions
+from trtflow.graph.images import image_input, normalizing
 from trtflow.graph.weights import weights_file
+from trtflow.records.result import DERIVED
 from trtflow.sources import hub, mlflow_store
 from trtflow.sources.lookup import fetch
+from trtflow.sources.preprocessing import find_processor, settle
+from trtflow.sources.pytorch.source import source_of
 from trtflow.system import files
 from trtflow.system.errors import TrtflowError, listed
 
 DEMO = "builtin:demo"
+_ONLY_WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 
-def find_model(uri: str | None, store: Store, context: Context) -> Model:
+def find_model(uri: str | None, sourcing: Sourcing, context: Context) -> Model:
+    processor = None
+    if source := source_of(uri or DEMO, sourcing, context):
+        export = source.export(context)
+        if export.note:
+            context.note(export.note)
+        model = replace(_read(export.path, source.uri, context), is_derived=True)
+        processor = source.processor
+    else:
+        model = _read(*_onnx_file(uri, sourcing.store, context), context)
+    if processor or sourcing.sampling.data or sourcing.sampling.preprocess != Preprocess():
+        return _with_preprocessing(model, processor, sourcing, context)
+    return model
+
+
+def keep_derived(model: Model, context: Context) -> None:
+    """With it, the run is verified and reproduced elsewhere without PyTorch or the user's code."""
+    if model.is_derived:
+        kept = context.folder / DERIVED
+        names = {kept.name: model.path} | {name: model.path.parent / name for name in model.weights}
+        for name, path in names.items():
+            (kept.parent / name).unlink(missing_ok=True)
+            files.link(path, kept.parent / name)
+
+
+def _onnx_file(uri: str | None, store: Store, context: Context) -> tuple[Path, str]:
     if uri is None or uri == DEMO:
-        path, uri = context.cached(versions(), _write_demo), DEMO
-    elif uri.startswith("hf://"):
+        return context.cached(versions(), _write_demo), DEMO
+    if uri.startswith("hf://"):
         path, uri = hub.fetch(uri)
         for name in facts_of(path, context).weights:
             hub.fetch(uri, name)
-    elif mlflow_store.is_mlflow(uri):
-        path = _from_mlflow(uri, store, context)
-    else:
-        path = Path(uri).expanduser().absolute()
-        uri = str(path)
-        if not path.is_file():
-            beside = listed(f.name for f in (path if path.is_dir() else path.parent).glob("*.onnx"))
-            raise TrtflowError(f"there is no model file at {path}\n  ONNX files there: {beside}")
+        return path, uri
+    if mlflow_store.is_mlflow(uri):
+        return _from_mlflow(uri, store, context), uri
+    path = Path(uri).expanduser().absolute()
+    if not path.is_file():
+        beside = listed(f.name for f in (path if path.is_dir() else path.parent).glob("*.onnx"))
+        is_like_a_repository = uri.count("/") == 1 and not path.parent.exists()
+        hint = f"\n  For a model of the hub's:  model=hf://{uri}" if is_like_a_repository else ""
+        raise TrtflowError(f"there is no model file at {path}\n  ONNX files there: {beside}{hint}")
+    if path.suffix.lower() in _ONLY_WEIGHTS and _is_not_onnx(path):
+        raise TrtflowError(
+            f"{path} holds weights, and no graph that can be exported.\n"
+            "  Write a function that loads them, and returns the module and example inputs:"
+            "  model=module.function"
+        )
+    return path, str(path)
+
+
+def _is_not_onnx(path: Path) -> bool:
+    """An ONNX file begins with its first field, whatever its name ends in."""
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".safetensors" or file.read(1) != b"\x08"
+
+
+def _read(path: Path, uri: str, context: Context) -> Model:
     context.watch([path])
     facts = facts_of(path, context)
     context.watch(weights_file(path, name) for name in facts.weights)
@@ -41,6 +89,28 @@ def find_model(uri: str | None, store: Store, context: Context) -> Model:
     return Model(
         uri, path, content_hash(path, context), tuple(facts.weights), facts.inputs, facts.outputs
     )
+
+
+def _with_preprocessing(
+    model: Model, processor: Processor | None, sourcing: Sourcing, context: Context
+) -> Model:
+    from trtflow.samples.data import medium_of
+
+    asked, medium = sourcing.sampling.preprocess, medium_of(sourcing.sampling, context)
+    if asked.from_ and not processor:
+        processor = find_processor(asked.from_, medium, sourcing.pytorch, context)
+        if not processor:
+            raise TrtflowError(f"preprocess.from: {asked.from_} has no tokenizer or processor.")
+    elif medium and model.uri.startswith("hf://") and not (processor or asked.mean):
+        processor = find_processor(hub.repository_of(model.uri), medium, sourcing.pytorch, context)
+    how = settle(model, processor, medium, asked)
+    if how and how.in_engine and (tensor := image_input(model.inputs)).dtype != "uint8":
+        path = context.cached(
+            (model.sha256, how.mean, how.std, versions()),
+            lambda folder: normalizing(model.path, tensor, how.mean, how.std, folder),
+        )
+        model = replace(_read(path, model.uri, context), is_derived=True)
+    return replace(model, preprocessing=how, processor=processor)
 
 
 def _write_demo(folder: Path) -> Path:

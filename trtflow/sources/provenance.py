@@ -4,43 +4,70 @@
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import TypeVar
 
-from trtflow.artifacts import Context, Model, Origin
-from trtflow.config.settings import Store
-from trtflow.records.result import Result
+from trtflow.artifacts import Context, Model, Origin, Preprocessing
+from trtflow.config.settings import Preprocess, Settings, Sourcing
+from trtflow.records.result import DERIVED, Result
 from trtflow.sources import lookup, mlflow_store
 from trtflow.sources.models import find_model
+from trtflow.sources.pytorch.source import kind_of
 from trtflow.system.errors import TrtflowError
 
 T = TypeVar("T")
 
 
+def as_recorded(settings: Settings, how: Preprocessing | None) -> Settings:
+    """With the preprocessing on record. The user may say where its processor is now."""
+    if how is None:
+        return settings
+    asked = replace(how.settings, from_=settings.preprocess.from_ or how.processor)
+    if settings.preprocess.max_samples != Preprocess.max_samples:
+        asked = replace(asked, max_samples=settings.preprocess.max_samples)
+    columns = settings.preprocess.columns or asked.columns
+    return replace(settings, preprocess=replace(asked, columns=columns))
+
+
 def recorded_model(
-    origin: Origin, record: Result | None, given: str | None, store: Store, context: Context
+    origin: Origin, record: Result | None, given: str | None, sourcing: Sourcing, context: Context
 ) -> Model:
+    from trtflow.samples.data import medium_of
+
+    if not medium_of(sourcing.sampling, context):  # then the processor need not be at hand
+        asked = replace(sourcing.sampling.preprocess, from_=None)
+        sourcing = replace(sourcing, sampling=replace(sourcing.sampling, preprocess=asked))
+    is_derived = bool(record and record.model and record.model.is_derived)
+
     def fetch(uri: str) -> tuple[Model, str]:
-        model = find_model(uri, store, context)
-        return model, model.sha256
+        if not given and kind_of(uri) in ("saved", "function"):
+            raise TrtflowError(f"it is code, which runs only if you name it:  model={uri}")
+        model = find_model(uri, sourcing, context)
+        return replace(
+            model, uri=origin.uri, is_derived=True
+        ) if is_derived else model, model.sha256
 
     stored = record.mlflow.source_uri if record and record.mlflow else None
-    places = [given] if given else [origin.uri, _beside(origin, record), stored]
-    return _first_match("model", origin, places, fetch)
+    places = [origin.uri, _beside(origin, record), stored]
+    if record and is_derived:  # another version of PyTorch would export another graph
+        kept = record.folder / DERIVED
+        places = [str(kept) if kept.exists() else None, stored, origin.uri]
+    return _first_match("model", origin, [given] if given else places, fetch)
 
 
 def recorded_data(
-    origin: Origin, record: Result | None, given: str | None, store: Store, context: Context
+    origin: Origin, record: Result | None, given: str | None, sourcing: Sourcing, context: Context
 ) -> str:
     from trtflow.samples.data import data_of
 
     def fetch(uri: str) -> tuple[str, str]:
         if mlflow_store.is_mlflow(uri):
-            uri = str(lookup.fetch(uri, store, context))
+            uri = str(lookup.fetch(uri, sourcing.store, context))
         elif not given and not Path(uri).exists():
             # It may be a function's name, and only the user can ask for code to be run.
             raise TrtflowError("it is not a file or folder here")
-        data = data_of(uri, context)
+        data = data_of(replace(sourcing.sampling, data=uri), None, context)
         assert data is not None
         return uri, data.sha256
 
@@ -63,7 +90,7 @@ def _first_match(
         try:
             found, sha256 = fetch(place)
         except TrtflowError as error:
-            tried.append(f"{place}: {str(error).splitlines()[0]}")
+            tried.append(f"{place}: {error}")
             continue
         if sha256 == origin.sha256:
             return found

@@ -34,7 +34,7 @@ def batching(
         )
         return find_batching(cases, max_sizes, context)
 
-    samples = (data_of(settings.data, context), context.data_part, settings.seed)
+    samples = (data_of(settings.sampling, model, context), context.data_part, settings.seed)
     return context.cached(
         (model.sha256, network.inputs, profiles, samples, max_sizes, versions()), prove
     )

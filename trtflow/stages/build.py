@@ -63,7 +63,11 @@ def build(
     if may_cut:  # the ranges at the cuts come from running the samples
         from trtflow.samples.data import data_of
 
-        samples = (data_of(settings.data, context), context.data_part == "all", settings.seed)
+        samples = (
+            data_of(settings.sampling, model, context),
+            context.data_part == "all",
+            settings.seed,
+        )
         key += [settings.partition, samples, versions()]
     plan = context.cached(key, make)
     for dumped in plan.path.parent.glob("subgraph_*") if plan.partition else ():

@@ -48,7 +48,7 @@ def inspect(settings: Settings, context: Context) -> Description:
 def _model(settings: Settings, context: Context) -> Description:
     # TensorRT loads in its worker while this process reads the graph.
     context.on_first_miss = backends.create(settings.backend, settings.machine).start
-    model = find_model(settings.model, settings.store, context)
+    model = find_model(settings.model, settings.sourcing, context)
     found = facts_of(model.path, context)
     facts = {
         "model": model.uri,

@@ -6,10 +6,9 @@ from pydantic import BeforeValidator
 
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Skipped
 from trtflow.config.precisions import FP32
-from trtflow.graph.cached import content_hash, facts_of, versions
+from trtflow.graph.cached import content_hash, versions, without_links
 from trtflow.optimize import catalog
 from trtflow.optimize.cached import defaults, rewritten
-from trtflow.system import files
 from trtflow.system.errors import CannotRun, listed
 
 
@@ -47,12 +46,7 @@ def optimize(
         raise Skipped("no rewrite matches")
     path, optimization = found
     sha256 = content_hash(path, context)
-    if weights := facts_of(path, context).weights:
-        # A user's stage may come next, and onnx.load refuses weights that are the cache's links.
-        folder = context.cache.new_folder()
-        for name in (path.name, *weights):
-            files.copy(path.with_name(name), folder / name)
-        path = folder / path.name
+    path = without_links(path, context)
     return replace(network, path=path, sha256=sha256, optimization=optimization)
 
 

@@ -3,8 +3,9 @@ from pathlib import Path
 from trtflow import backends
 from trtflow.artifacts import Context, Model, Network, Settings, Tensor
 from trtflow.backends.onnxruntime import OnnxRuntime
-from trtflow.graph.cached import facts_of
-from trtflow.sources.models import find_model
+from trtflow.graph.cached import facts_of, without_links
+from trtflow.records.encryption import cipher_for
+from trtflow.sources.models import find_model, keep_derived
 from trtflow.system import gpu
 from trtflow.system.errors import OutOfResources, TrtflowError
 
@@ -19,7 +20,9 @@ def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
         context.warn("no `model` was given, so this is the built-in one.")
     context.watch(path for path in settings.tensorrt.plugins if path.is_file())
     backend = backends.create(settings.backend, settings.machine)
-    model = find_model(settings.model, settings.store, context)
+    model = find_model(settings.model, settings.sourcing, context)
+    if not cipher_for(settings.encryption):
+        keep_derived(model, context)
 
     def describe(_: Path) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         try:
@@ -34,6 +37,5 @@ def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
         describe,
     )
     facts = facts_of(model.path, context)
-    return model, Network(
-        model.path, inputs, outputs, facts.operators, model.sha256, facts.precision
-    )
+    path = without_links(model.path, context) if model.is_derived else model.path
+    return model, Network(path, inputs, outputs, facts.operators, model.sha256, facts.precision)

@@ -1,54 +1,84 @@
+import shlex
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Tensor, spell_shapes
 from trtflow.config.settings import ProfileSettings
 from trtflow.graph.cached import versions
-from trtflow.graph.profiles import Bounds, resolve
+from trtflow.graph.profiles import Bounds, resolve, spell_bounds
 from trtflow.sources.models import DEMO
+from trtflow.sources.pytorch.source import Source, source_of
 from trtflow.system.errors import TrtflowError, listed
+
+if TYPE_CHECKING:
+    from trtflow.samples.cases import Cases
 
 
 def profile(model: Model, network: Network, settings: Settings, context: Context) -> Profiles:
-    """Turn `dims`, `shapes` and `profiles` into ranges, and check them and the data."""
+    """Turn `dims`, `shapes` and `profiles` into ranges, and check the graph and the data at them."""
+
+    def cases(profiles: Profiles) -> "Cases":
+        from trtflow.samples.cases import cases_for
+
+        return cases_for(model, network.inputs, profiles, settings.sampling, context)
+
+    def suggest(tensor: Tensor, axis: int) -> Bounds | None:
+        from trtflow.samples import ranges
+
+        return ranges.seen(cases(Profiles(())), tensor, axis) if settings.data else None
+
+    def choose(tensor: Tensor, axis: int) -> Bounds | None:
+        if not source:
+            return None
+        from trtflow.samples import ranges
+
+        dim = str(tensor.dims[axis])
+        bounds = source.usual_range(dim)
+        if settings.data and not bounds:
+            bounds = ranges.chosen(cases(Profiles(())), tensor, axis)
+        if bounds:
+            chosen[dim] = shlex.quote(f"+dims.{dim}={spell_bounds(bounds)}")
+        return bounds
+
+    source: Source | None = None
+    if model.is_derived and settings.model:
+        source = source_of(settings.model, settings.sourcing, context)
     common = ProfileSettings(settings.dims, settings.shapes)
     if model.uri == DEMO and not (settings.dims or settings.profiles or settings.shapes.opt):
         common = replace(common, dims={"batch": [1, 8, 32]})
+    chosen: dict[str, str] = {}
+    profiles = resolve(common, network.inputs, settings.profiles, suggest, choose)
+    if chosen:
+        context.note(f"ranges that were chosen:  {' '.join(chosen.values())}")
     if settings.data:
-        profiles = _with_data(model, network, common, settings, context)
-    else:
-        profiles = resolve(common, network.inputs, settings.profiles)
+        _check_data(cases(profiles), context)
+    if source and context.data_part != "search":  # the tuning run has done this for its trials
+        from trtflow.sources.pytorch import checking
+
+        checking.check(source, cases(profiles), context)
+    context.extras.stop()
     context.cached(
         (network.path, profiles, versions()), lambda _: _check_graph(network.path, profiles)
     )
     return profiles
 
 
-def _with_data(
-    model: Model, network: Network, common: ProfileSettings, settings: Settings, context: Context
-) -> Profiles:
-    from trtflow.samples.cases import Cases, cases_for
-    from trtflow.samples.data import data_of
+def _check_data(cases: "Cases", context: Context) -> None:
+    """Reading every sample now means that bad data costs no build."""
+    model, data = cases.model, cases.data
+    assert data is not None
 
-    data = data_of(settings.data, context)
+    def read(_: Path) -> str | None:
+        for _case in cases.real():
+            pass
+        return data.reader.what_was_cut(cases.profiles) if data.reader else None
 
-    def cases(profiles: Profiles) -> Cases:
-        return cases_for(model, network.inputs, profiles, settings.sampling, context)
-
-    def suggest(tensor: Tensor, axis: int) -> Bounds:
-        unranged = cases(Profiles(()))
-        sizes = sorted(record.inputs[tensor.name].shape[axis] for record in unranged.records())
-        if unranged.axes.get(tensor.name) == axis:
-            return 1, min(sizes[-1], 8), min(sizes[-1], 32)
-        return sizes[0], sizes[len(sizes) // 2], sizes[-1]
-
-    profiles = resolve(common, network.inputs, settings.profiles, suggest)
-    # Reading every sample now means that bad data costs no build.
-    context.cached((model, data, profiles), lambda _: sum(1 for _ in cases(profiles).real()))
-    if data and (unused := data.unused(model)):
+    if cut := context.cached((model, data, cases.profiles), read):
+        context.warn(f"data: {cut}")
+    if unused := data.unused(model):
         outputs = listed(tensor.name for tensor in model.outputs)
         context.warn(f"data: not used: {listed(unused)}. Expected outputs are named {outputs}.")
-    return profiles
 
 
 def _check_graph(path: Path, profiles: Profiles) -> None:

@@ -34,7 +34,7 @@ def serialize(
             f"precision={settings.precision} was asked for, but the engine is fp32. A stage that"
             " converts says so:  dataclasses.replace(network, path=..., precision=...)"
         )
-    path, sealed, data = plan.path, None, data_of(settings.data, context)
+    path, sealed, data = plan.path, None, data_of(settings.sampling, model, context)
     if cipher := cipher_for(settings.encryption):
         if plan.weights:
             raise TrtflowError("an ONNX Runtime engine with external weights can't be encrypted.")
@@ -60,6 +60,7 @@ def serialize(
         weights={name: files.sha256(plan.path.with_name(name)) for name in plan.weights},
         conversion=network.conversion,
         optimization=network.optimization,
+        preprocessing=model.preprocessing,
         data=data.origin if data else None,
         partition=plan.partition,
         sealed=sealed,

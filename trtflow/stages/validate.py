@@ -111,7 +111,7 @@ def validate(
         if network is None:
             gpu.require(settings.device, f"verifying an engine of {manifest.library}")
         graph = network.path if network else None
-    data = data_of(settings.data, context)
+    data = data_of(settings.sampling, model, context)
 
     def check(_: Path) -> Validation:
         from trtflow.measure import checking

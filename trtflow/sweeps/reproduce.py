@@ -22,13 +22,14 @@ from trtflow.entry.job import Job, execute
 from trtflow.entry.yaml_files import merge
 from trtflow.flow.hooks import Hook
 from trtflow.flow.runner import Invocation
+from trtflow.graph.profiles import spell_profile
 from trtflow.measure.budget import BUILT_IN_METRICS
 from trtflow.precision import tables
 from trtflow.records.encryption import cipher_for
 from trtflow.records.manifest import copy_engine, open_engine, to_json
 from trtflow.records.result import Result
 from trtflow.sources import lookup, provenance
-from trtflow.sources.models import DEMO
+from trtflow.sources.models import DEMO, keep_derived
 from trtflow.system.errors import Rejected, TrtflowError, listed
 
 _OWN_STAGES = {
@@ -88,20 +89,28 @@ def reproduce(
         raise TrtflowError(
             "that engine is encrypted, so this one must be:  encryption.key_file=FILE"
         )
-    model = provenance.recorded_model(
-        Origin(record.model.uri, record.model.sha256),
-        record,
-        settings.model,
-        settings.store,
-        context,
-    )
+    settings = provenance.as_recorded(settings, record.model.preprocessing)
+    settings = replace(settings, seed=stored.get("seed", 0))
     data = None
     if record.data:
         named = settings.data or (
             record.data.uri if allow_code and not Path(record.data.uri).is_absolute() else None
         )
-        data = provenance.recorded_data(record.data, record, named, settings.store, context)
+        data = provenance.recorded_data(record.data, record, named, settings.sourcing, context)
+    settings = replace(settings, data=data)
+    origin = Origin(record.model.uri, record.model.sha256)
+    model = provenance.recorded_model(origin, record, settings.model, settings.sourcing, context)
     config = {key: stored[key] for key in _RECIPE if key in stored}
+    if model.is_derived:  # its ranges may have been chosen
+        config |= {
+            "dims": {},
+            "shapes": {},
+            "profiles": list(map(spell_profile, record.profiles or ())),
+        }
+        if not record.encrypted:
+            keep_derived(model, context)
+    if record.model.preprocessing:
+        config["preprocess"] = to_json(record.model.preprocessing.settings)
     for name, stage in config["stages"].items():
         if stage and stage.get("timing_cache"):  # a record does not get to name a file to write
             config = merge(config, {"stages": {name: {"timing_cache": None}}})
@@ -111,6 +120,8 @@ def reproduce(
     config |= {
         "model": model.uri if model.uri == DEMO else str(model.path),
         "data": data,
+        "preprocess": to_json(model.preprocessing.settings) if model.preprocessing else {},
+        "pytorch": to_json(settings.pytorch),
         "cache": {"enabled": False},
         "tracking": {"enabled": False},
         "device": settings.device,
@@ -132,16 +143,18 @@ def reproduce(
     if rebuilt.error or not rebuilt.engine:
         raise Rejected(f"the rebuild failed in {rebuilt.error}", Description(facts))
     engine = open_engine(rebuilt.engine.path)
-    engine = copy_engine(
-        Engine(engine.path, replace(engine.manifest, model=Origin(model.uri, model.sha256))),
-        context.folder / engine.path.name,
+    manifest = replace(
+        engine.manifest,
+        model=Origin(model.uri, model.sha256),
+        preprocessing=record.model.preprocessing,
     )
+    engine = copy_engine(Engine(engine.path, manifest), context.folder / engine.path.name)
     context.cache_hits.append(False)  # only the look-ups were cached
     identical = engine.sha256 == record.engine.sha256
     context.log_metric("identical", identical)
     facts["engine"] = "the same, byte for byte" if identical else "not the same bytes"
     if not identical:
-        _compare_outputs(facts, record, engine, model, replace(settings, data=data), context)
+        _compare_outputs(facts, record, engine, model, settings, context)
     validation = rebuilt.validation and replace(rebuilt.validation, samples=record.data)
     return model, engine, validation, rebuilt.benchmark, Recipe(recipe), Description(facts)
 

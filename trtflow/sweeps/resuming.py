@@ -43,10 +43,9 @@ def check_unchanged(folder: Path, record: SweepRecord) -> None:
             workspace(settings, folder, encrypts=result.encrypted) as cache,
         ):
             context = Context(folder, cache)
-            now = (
-                find_model(settings.model, settings.store, context),
-                data_of(settings.data, context),
-            )
+            model = find_model(settings.model, settings.sourcing, context)
+            now = (model, data_of(settings.sampling, None, context))
+            context.extras.stop()
         for then, found in zip((result.model, result.data), now, strict=True):
             if then and found and then.sha256 != found.sha256:
                 raise _changed(then.uri)

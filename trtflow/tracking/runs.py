@@ -12,7 +12,7 @@ from typing import Any
 from trtflow.artifacts import Model
 from trtflow.flow.digest import digest
 from trtflow.records.manifest import kernels_path, manifest_path, read_manifest
-from trtflow.records.result import FILE, SWEEP_FILE, Result, Tracked
+from trtflow.records.result import DERIVED, FILE, SWEEP_FILE, Result, Tracked
 from trtflow.sources import mlflow_store
 from trtflow.system import files, worker
 from trtflow.tracking import fields, store
@@ -174,8 +174,8 @@ def log_engine(to: Destination, run_id: str, result: Result) -> str | None:
 
 
 def _store_model(to: Destination, model: Model, scratch: Path) -> str | None:
-    """A local model is kept once for each content hash, in a run of its own."""
-    path = Path(model.uri)
+    """A local or derived model is kept once for each content hash, in a run of its own."""
+    path = scratch / DERIVED if model.is_derived else Path(model.uri)
     if not path.is_absolute():
         return model.uri
     client, experiment = store.client(to.store), store.models_experiment_id(to)
@@ -197,7 +197,9 @@ def _store_model(to: Destination, model: Model, scratch: Path) -> str | None:
             return None  # it has changed since the run read it
         with _opening:
             tags = {"sha256": model.sha256, "file": "model.onnx"}
-            run_id = client.create_run(experiment, tags=tags, run_name=path.name).info.run_id
+            run_id = client.create_run(
+                experiment, tags=tags, run_name=Path(model.uri).name
+            ).info.run_id
             _open[run_id] = to.store
         named = dict(zip((tags["file"], *model.weights), parts, strict=True))
         _log_files(client, run_id, named, "onnx", scratch)

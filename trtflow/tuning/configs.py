@@ -6,11 +6,9 @@ Stages are found by what they give. One that lacks a setting is tuned without it
 from collections.abc import Sequence
 
 from trtflow.artifacts import (
-    CORNERS,
     Benchmark,
     Network,
     Plan,
-    Profile,
     Profiles,
     Validation,
     spell_shapes,
@@ -19,6 +17,7 @@ from trtflow.config.precisions import FP32, precision_named
 from trtflow.entry.yaml_files import Tree, merge
 from trtflow.flow.runner import Invocation, Revision
 from trtflow.flow.wiring import Pipeline
+from trtflow.graph.profiles import spell_profile
 from trtflow.system.errors import TrtflowError
 from trtflow.tuning.space import Candidate, Target, one_shape_profiles
 
@@ -92,7 +91,7 @@ class Configs:
             (Benchmark, shapes),
         ):
             config = merge(config, {"stages": self.stages.placed(kind, values)})
-        spelled = [_spelled(profile) for profile in self.profiles_of(candidate)]
+        spelled = [spell_profile(profile) for profile in self.profiles_of(candidate)]
         return config | {
             "precision": candidate.precision,
             "dims": {},
@@ -114,7 +113,7 @@ class Configs:
         config = self.to_build(candidate)
         if self.screens:
             config["profiles"] = list(
-                map(_spelled, one_shape_profiles(Profiles(()), self._targets))
+                map(spell_profile, one_shape_profiles(Profiles(()), self._targets))
             )
         return merge(config, {"data_part": "search", "stages": merge(placed, quick)})
 
@@ -136,9 +135,3 @@ def _without(stages: Tree, name: str) -> Tree:
         for other, stage in stages.items()
         if other != name
     }
-
-
-def _spelled(profile: Profile) -> Tree:
-    corners = ("opt",) if profile.is_one_shape else CORNERS
-    shapes = {corner: spell_shapes(profile.at(corner)) for corner in corners}
-    return {"shapes": shapes, "extra_memory_target": profile.extra_memory_target}

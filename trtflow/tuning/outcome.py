@@ -3,6 +3,8 @@
 from trtflow.artifacts import Context, Model, Recipe
 from trtflow.config.settings import Machine, Sampling
 from trtflow.entry.yaml_files import Tree, merge, to_yaml
+from trtflow.records.result import DERIVED
+from trtflow.sources.pytorch.source import IN_MEMORY
 from trtflow.system import files
 from trtflow.tuning import retiming
 from trtflow.tuning.search import Search
@@ -12,6 +14,8 @@ from trtflow.tuning.trials import Objective, Trials
 _RECIPE = (
     "model",
     "data",
+    "preprocess",
+    "pytorch",
     "profiles",
     "precision",
     "backend",
@@ -60,6 +64,8 @@ def recipe(config: Tree, model: Model, context: Context) -> Recipe:
     own = {key: config[key] for key in _RECIPE if config.get(key) is not None}
     if model.uri.startswith("hf://"):
         own["model"] = model.uri  # with its commit
+    elif model.uri.startswith(IN_MEMORY):
+        own["model"] = str(context.folder / DERIVED)
     own = merge(own, {"stages": config["stages"]})
     files.write_text(context.folder / WINNER, to_yaml(own))
     return Recipe(own | {"data_part": "holdout"})

@@ -18,6 +18,7 @@ from trtflow.artifacts import (
     Settings,
 )
 from trtflow.config.precisions import FP32, PrecisionName
+from trtflow.config.settings import Preprocess
 from trtflow.entry.job import Job
 from trtflow.entry.yaml_files import merge
 from trtflow.flow.runner import Invocation, Revision
@@ -25,6 +26,8 @@ from trtflow.flow.typed import Size
 from trtflow.graph.facts import PRODUCTS
 from trtflow.optimize import catalog
 from trtflow.optimize.cached import rewritten
+from trtflow.records.manifest import to_json
+from trtflow.records.result import DERIVED
 from trtflow.system.errors import CannotRun, TrtflowError
 from trtflow.tuning.space import Traffic
 
@@ -76,6 +79,12 @@ def tune(
     # Where each shape of a range has to be compiled, that is most of a trial's time.
     screens = one_shapes and backend.compiles_at_load(backend.library)
     screens = screens and not has_limits and space.can_screen(cases)
+    own_config = invocation.config
+    kept = context.folder / DERIVED
+    if model.is_derived and kept.exists():  # so that no trial exports it again
+        how = model.preprocessing.settings if model.preprocessing else Preprocess()
+        derived = {"model": str(kept), "preprocess": to_json(how)}
+        invocation = replace(invocation, config=own_config | derived)
     configs = Configs(invocation, profiles, targets, backend.around, screens=screens)
     stages = configs.stages
 
@@ -135,6 +144,7 @@ def tune(
     context.data_part = "holdout"
     applied = list(trial.result.optimization.rewrites) if trial.result.optimization else []
     recorded = merge(config, {"stages": stages.placed(Network, {"rewrites": applied})})
+    recorded |= {key: own_config[key] for key in ("model", "preprocess")}
     return (
         configs.profiles_of(trial.candidate),
         replace(settings, precision=trial.candidate.precision),

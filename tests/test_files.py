@@ -1,0 +1,204 @@
+"""Images, sounds and texts as samples, for an ONNX model."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import graphs
+import trtflow
+from conftest import RIGHT, refused, run
+from trtflow.config.settings import Preprocess
+from trtflow.records.manifest import read_manifest
+from trtflow.samples.files.choosing import evenly
+from trtflow.samples.files.tables import choose_texts
+from trtflow.system.errors import TrtflowError
+
+CPU = ["backend=onnxruntime", "+dims.batch=[1,2,4]"]
+NORMALIZED = ["preprocess.mean=[0.5,0.4,0.3]", "preprocess.std=0.25"]
+SPY = """
+from trtflow.artifacts import Context, Model, Network, Profiles, Settings
+from trtflow.samples.cases import cases_for
+seen = {}
+def spy(model: Model, network: Network, profiles: Profiles, settings: Settings, context: Context) -> None:
+    seen.clear()
+    for record in cases_for(model, network.inputs, profiles, settings.sampling, context).records():
+        for row, name in enumerate(record.names):
+            seen[name] = {key: values[row] for key, values in (record.inputs | record.columns).items()}
+"""
+
+
+def samples_of(*words):
+    """The run, and each of its samples by name."""
+    Path("spying.py").write_text(SPY)
+    result = run(*words, "+stages.spy._target_=spying.spy", "spy.after=profile")
+    import spying
+
+    return result, dict(spying.seen)
+
+
+def classifier(shape="batch,3,8,8"):
+    text = f"(float[{shape}] x) => (float[batch,2] y) {{ flat = Flatten(x)\n y = MatMul(flat, w) }}"
+    return graphs.write(text, w=graphs.noise(192, 2))
+
+
+def photo(path, seed=0, size=(8, 8)):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    image = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8))
+    image.save(path)
+    return image
+
+
+def test_images_as_people_keep_them():
+    image = photo("photos/plain.png")
+    image.save("photos/upper.PNG")
+    image.convert("RGBA").save("photos/alpha.png")
+    image.convert("CMYK").save("photos/cmyk.tif")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    image.rotate(90).save("photos/turned.png", exif=exif)
+    grey = image.convert("L")
+    grey.save("photos/grey.png")
+    Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save("photos/deep.png")
+    for stray in (".DS_Store", "._plain.png", "Thumbs.db", "notes.txt"):
+        Path("photos", stray).write_text("not an image")
+    result, seen = samples_of(classifier(), *CPU, "data=photos/", *NORMALIZED)
+    right = (np.asarray(image) / 255 - [0.5, 0.4, 0.3]) / 0.25
+    for name in ("plain.png", "upper.PNG", "alpha.png", "cmyk.tif", "turned.png"):
+        np.testing.assert_allclose(seen[name]["x"], right.transpose(2, 0, 1), atol=1e-5)
+    np.testing.assert_array_equal(seen["deep.png"]["x"], seen["grey.png"]["x"])
+    assert len(seen) == 7 and result.status == "verified"
+    assert result.notes == ("data: not read, as they are no images of a known kind: notes.txt.",)
+    assert read_manifest(result.engine.path).preprocessing.std == (0.25, 0.25, 0.25)
+
+
+def test_a_damaged_image_is_named():
+    photo("photos/good.png")
+    photo("photos/cut.jpg", size=(64, 64))
+    Path("photos/cut.jpg").write_bytes(Path("photos/cut.jpg").read_bytes()[:900])
+    assert "cut.jpg is damaged" in refused(classifier(), *CPU, "data=photos", *NORMALIZED)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ([], "preprocess.mean=[0.485,0.456,0.406]"),
+        (["preprocess.mean=[124,116,104]", "preprocess.std=1"], "preprocess.mean=[0.486275,"),
+        (["preprocess.mean=[0.5,0.5]", "preprocess.std=1"], "2 values for 3 channels"),
+        ([*NORMALIZED, "preprocess.size=16"], "preprocess.size=[8,8]"),
+        (["data=texts.txt"], "preprocess.from=hf://"),
+        (["data=text.txt"], "no file or folder"),
+    ],
+)
+def test_preprocessing_is_never_guessed(words, said):
+    photo("photos/a.png")
+    Path("texts.txt").write_text("a text")
+    assert said in refused(classifier(), *CPU, "data=photos", *words)
+
+
+def test_a_large_set_is_sampled_evenly_and_labelled_by_its_folders():
+    for number in range(12):
+        photo(f"photos/{'cat' if number < 6 else 'dog'}/{number}.png", number, (9, 20))
+    words = [
+        classifier("batch,8,8,3"),
+        *CPU,
+        "data=photos",
+        *NORMALIZED,
+        "preprocess.max_samples=4",
+    ]
+    result, seen = samples_of(*words, "seed=3")
+    assert [(name[:3], each["labels"]) for name, each in seen.items()] == [
+        *[("cat", 0)] * 2,
+        *[("dog", 1)] * 2,
+    ]
+    assert "preprocess.max_samples=12" in result.notes[0]
+    again = run("pipeline=verify", f"engine={result.folder}", "~stages.benchmark")
+    assert again.status == "verified" and again.data == result.data
+    assert evenly(1000, 10, 0) != evenly(1000, 10, 1)
+    assert [index // 100 for index in evenly(1000, 10, 1)] == list(range(10))
+
+
+def test_other_normalization_is_not_taken_from_the_cache():
+    photo("photos/a.png")
+    words = [classifier(), *CPU, "data=photos", "preprocess.std=1"]
+    first, second = (samples_of(*words, f"preprocess.mean={mean}") for mean in (0, 1))
+    np.testing.assert_allclose(first[1]["a.png"]["x"] - 1, second[1]["a.png"]["x"], atol=1e-6)
+    assert {s.name: s.status for s in second[0].stages}["validate"] == "done"
+
+
+@pytest.mark.parametrize("shape", ["batch,3,8,8", "batch,8,8,3"])
+def test_an_engine_that_takes_uint8_images(shape):
+    pixels = np.stack([np.asarray(photo(f"photos/{number}.png", number)) for number in range(3)])
+    words = [classifier(shape), "data=photos", *NORMALIZED, "preprocess.in_engine=true"]
+    assert run(*words, "+dims.batch=3", "precision=fp16").status == RIGHT
+    result = run(*words, *CPU)
+    x = (pixels / 255 - [0.5, 0.4, 0.3]) / 0.25
+    x = x.transpose(0, 3, 1, 2) if shape.endswith("8") else x
+    with trtflow.load(result.folder) as engine:
+        right = x.reshape(3, -1) @ graphs.noise(192, 2)
+        np.testing.assert_allclose(engine(pixels)["y"], right, rtol=1e-4, atol=1e-4)
+        assert engine.manifest.preprocessing.in_engine
+    again = run("pipeline=reproduce", f"run={result.folder}")
+    assert again.metrics["identical"] and again.status == "verified"
+    shutil.rmtree(result.folder / "source")  # then the step is added to the original again
+    assert (
+        run("pipeline=verify", f"engine={result.folder}", "~stages.benchmark").status == "verified"
+    )
+
+
+def texts(name, content, **asked):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    chosen = choose_texts(Path(name), Preprocess(**asked), 0)
+    return [(*item.content, *item.columns.values()) for item in chosen.items]
+
+
+PAIRS = [("Où; ça?", "Here, now", "1"), ("b b", "c", "0")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "right"),
+    [
+        ("a.txt", "\ufeffone\r\n\r\n  \r\ntwo \u2028 three", [("one",), ("two \u2028 three",)]),
+        ("a.TXT", "a\tb\nc\td\n", [("a", "b"), ("c", "d")]),
+        ("a.txt", "a\tb\nc\n", [("a\tb",), ("c",)]),
+        ("a.csv", 'query,passage,label\nOù; ça?,"Here, now",1\nb b,c,0\n', PAIRS),
+        ("a.csv", '\ufeffQuery; Passage;Label\r\n"Où; ça?";Here, now;1\r\n;;\r\nb b;c;0', PAIRS),
+        ("a.csv", 'sep=;\ntext;text_pair;labels\n"Où; ça?";Here, now;1\nb b;c;0\n', PAIRS),
+        ("a.tsv", 'sentence\tlabel\n"Yes," he said\t1\n', [('"Yes," he said', "1")]),
+        ("a.csv", "id,review\nA7,a good film\n", [("a good film", "A7")]),
+        ("a.csv", 'text\n"two\r\nlines"\nsemi;colon\n', [("two\nlines",), ("semi;colon",)]),
+        (
+            "a.jsonl",
+            json.dumps({"text": "a", "labels": 1}) + '\n\n{"text":"b"}',
+            [("a", 1), ("b",)],
+        ),
+    ],
+)
+def test_texts_as_people_save_them(name, content, right):
+    assert texts(name, content) == right
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("a.txt", "é".encode("utf-16"), "not UTF-8"),
+        ("a.txt", "a".encode("utf-16-le"), "UTF-8"),
+        ("a.txt", "\n\n", "holds no text"),
+        ("a.csv", "The train leaves at nine.,1\nIt is late.,0\n", "must name its columns"),
+        ("a.csv", "title,body\na b,c d\n", "preprocess.columns"),
+        ("a.csv", "text,label\nyes, and no,1\n", "line 2 has 3 cells"),
+        ("a.csv", 'text,label\n"open,1\nnext,0\n', "quotes"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2 is not JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"txt": "b"}', "line 2"),
+    ],
+)
+def test_unclear_texts_are_refused_with_the_cause(name, content, said):
+    with pytest.raises(TrtflowError, match=said):
+        texts(name, content)
+
+
+def test_columns_can_be_named():
+    assert texts("a.csv", "title,body\na b,c d\n", columns=("body", "title")) == [("c d", "a b")]

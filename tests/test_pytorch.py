@@ -1,0 +1,330 @@
+"""PyTorch models. Each worker takes seconds to import torch, so each test asks several things."""
+
+import importlib.util
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from test_files import photo, samples_of
+
+import trtflow
+from conftest import QUICK, RIGHT, refused, run, statuses
+from trtflow.system import extras
+
+torch = pytest.importorskip("torch")
+CPU = "backend=onnxruntime"
+WORDS = [
+    "[PAD]",
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[MASK]",
+    *["the", "cat", "dog", "sat", "ran", "far", "on", "a", "mat"],
+]
+SMALL = {
+    "hidden_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 16,
+}
+
+
+@pytest.fixture
+def transformers():
+    torch.manual_seed(0)
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """The worker's functions, called where torch is loaded already."""
+
+    def call(_, name, *arguments):
+        module, _, function = f"trtflow.{name}".rpartition(".")
+        return getattr(importlib.import_module(module), function)(*arguments)
+
+    monkeypatch.setattr(extras.ExtrasWorker, "call", call)
+    yield
+    importlib.import_module("trtflow.sources.pytorch.loading")._program.cache_clear()
+
+
+def bert(transformers, kind="BertModel", folder="bert", **options):
+    config = transformers.BertConfig(
+        vocab_size=len(WORDS), max_position_embeddings=24, initializer_range=0.3, **SMALL, **options
+    )
+    model = getattr(transformers, kind)(config).eval()
+    model.save_pretrained(folder)
+    tokenizer = transformers.BertTokenizer({word: at for at, word in enumerate(WORDS)})
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
+
+
+def test_a_sentence_embedder_and_a_file_of_sentences(transformers, made_store, monkeypatch, work):
+    library = pytest.importorskip("sentence_transformers")
+    bert(transformers)
+    embedder = library.SentenceTransformer("bert", device="cpu")
+    embedder.save("embedder")
+    sentences = ["the cat sat", "a dog ran far", "the mat " * 30, "on a mat", "the dog"]
+    Path("s.txt").write_text("\n".join(sentences))
+    words = ["model=embedder", "data=s.txt", CPU]
+    made_store("outputs/mlflow.db")
+    result = run(*words, "tracking.enabled=true")
+    assert result.status == "verified" and result.warnings == (
+        "data: 1 of 5 texts were cut to 24 tokens.",
+    )
+    assert "'+dims.batch=[1,8,32]' '+dims.sequence=[2,8,24]'" in result.notes[0]
+    with trtflow.load(result.folder) as engine:
+        tokens = embedder.tokenizer(sentences, padding=True, truncation=True, return_tensors="np")
+        got = engine(dict(tokens))["sentence_embedding"]
+    np.testing.assert_allclose(got, embedder.encode(sentences), atol=1e-4)
+
+    # From here on, PyTorch is not needed again.
+    monkeypatch.setattr(extras.ExtrasWorker, "call", None)
+    assert statuses(run(*words))["parse"] == "cached"
+    tuned = run("pipeline=tune", *words, "tune.precisions=[fp32]", *QUICK)
+    assert tuned.status == "verified" and tuned.recipe["model"] == "embedder"
+    assert run(f"config={tuned.folder / 'winner.yaml'}", *QUICK).status == "verified"
+    Path("embedder/model.safetensors").unlink()
+    for engine in (shutil.copytree(result.folder, work / "copy"), f"runs:/{result.mlflow.run_id}"):
+        checked = run("pipeline=verify", f"engine={engine}", "~stages.benchmark")
+        assert checked.status == "verified" and checked.model.uri == str(work / "embedder")
+
+
+def test_pairs_are_tokenized_as_the_tokenizer_would(transformers, in_this_process):
+    labels = {0: "no", 1: "also", 2: "yes"}
+    _, tokenizer = bert(transformers, "BertForSequenceClassification", id2label=labels)
+    Path("p.csv").write_text(f"query;passage;label\nthe cat;{'a mat ' * 9};yes\ndog;ran;no\n")
+    words = ["model=bert", "data=p.csv", "+dims.sequence=[10,10,12]", "+dims.batch=2"]
+    result, seen = samples_of(*words, "precision=fp16")
+    for line, pair, length in ((2, ("the cat", "a mat " * 9), 12), (3, ("dog", "ran"), 10)):
+        right = tokenizer(*pair, truncation=True, padding="max_length", max_length=length)
+        assert {name: seen[f"line {line} of p.csv"][name].tolist() for name in right} == dict(right)
+    assert [each["labels"] for each in seen.values()] == [0, 2]
+    assert result.status == RIGHT and not result.notes
+    assert run("pipeline=reproduce", f"run={result.folder}", "reproduce.allow_code=true").metrics[
+        "identical"
+    ]
+    assert "+dims.sequence" in refused("model=bert", "+dims.batch=1")
+    assert "Narrow the range" in refused("model=bert", "+dims.batch=1", "+dims.sequence=[2,8,25]")
+
+
+def test_an_image_classifier_with_its_processor(transformers, in_this_process):
+    config = transformers.ViTConfig(image_size=8, patch_size=4, initializer_range=0.3, **SMALL)
+    model = transformers.ViTForImageClassification(config).eval()
+    model.save_pretrained("vit")
+    settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}
+    Path("vit/preprocessor_config.json").write_text(
+        json.dumps(settings | {"image_mean": [0.4] * 3})
+    )
+    images = [photo(f"photos/{n}.png", n, (20, 12 + n)) for n in range(3)]
+    processor = transformers.AutoImageProcessor.from_pretrained("vit")
+    x = processor(images, return_tensors="pt")["pixel_values"]
+    words = ["model=vit", "data=photos", CPU, "+dims.batch=[1,2,4]"]
+    _, seen = samples_of(*words)
+    np.testing.assert_array_equal([each["pixel_values"] for each in seen.values()], x)
+    result, seen = samples_of(*words, "preprocess.in_engine=true")
+    with trtflow.load(result.folder) as engine, torch.no_grad():
+        got = engine(np.stack([each["pixel_values"] for each in seen.values()]))["logits"]
+        np.testing.assert_allclose(got, model(x).logits, atol=1e-4)
+        assert (
+            engine.inputs[0].dtype == "uint8" and engine.manifest.preprocessing.mean == (0.4,) * 3
+        )
+    Path("s.txt").write_text("a text")
+    assert "takes images" in refused("model=vit", "data=s.txt")
+
+
+def whisper(transformers):
+    sizes = {
+        f"{part}_{name}": size
+        for part in ("encoder", "decoder")
+        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
+    }
+    tokens = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
+    config = transformers.WhisperConfig(
+        vocab_size=40,
+        d_model=16,
+        max_source_positions=50,
+        init_std=0.5,
+        begin_suppress_tokens=None,
+        **sizes,
+        **tokens,
+    )
+    return transformers.WhisperForConditionalGeneration(config).eval()
+
+
+def test_sounds_at_any_rate_for_an_encoder(transformers, in_this_process):
+    soundfile = pytest.importorskip("soundfile")
+    whisper(transformers).save_pretrained("whisper")
+    transformers.WhisperFeatureExtractor(chunk_length=1).save_pretrained("whisper")
+    Path("sounds").mkdir()
+    for name, rate, channels, seconds in (("a.wav", 16000, 1, 1), ("b.FLAC", 44100, 2, 2)):
+        tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate * seconds) / rate)
+        soundfile.write(f"sounds/{name}", np.stack([tone] * channels, 1), rate)
+    result, seen = samples_of("model=whisper", "data=sounds", CPU, "+dims.batch=2")
+    one, other = (each["input_features"][:, 5:-5] for each in seen.values())
+    np.testing.assert_allclose(one, other, atol=0.03)
+    assert result.status == "verified" and "its encoder" in result.notes[0]
+    assert result.warnings == ("data: 1 of 2 sounds were cut to 1 seconds.",)
+    Path("sounds/c.wav").write_text("not a sound")
+    assert "c.wav is damaged" in refused("model=whisper", "data=sounds", "+dims.batch=2")
+
+
+def test_no_code_runs_and_nothing_is_unpickled_unasked(transformers, in_this_process, work):
+    model, _ = bert(transformers)
+    words = ["model=bert", "pipeline=inspect"]
+    config = json.loads(Path("bert/config.json").read_text())
+    Path("bert/own.py").write_text(f"open({str(work / 'ran')!r}, 'w')")
+    coded = {"model_type": "own", "auto_map": {"AutoConfig": "own.C", "AutoModel": "own.M"}}
+    Path("bert/config.json").write_text(json.dumps(config | coded | {"architectures": ["M"]}))
+    assert "pytorch.trust_remote_code=true" in refused(*words) and not Path("ran").exists()
+    Path("bert/config.json").write_text(json.dumps(config))
+    head = "pytorch.model_class=AutoModelForTokenClassification"
+    assert "classifier.bias" in refused(*words, head)
+    Path("bert/model.safetensors").unlink()
+    torch.save(model.state_dict(), "bert/pytorch_model.bin")
+    assert "pytorch.allow_pickle=true" in refused(*words)
+    assert "module.function" in refused("model=bert/pytorch_model.bin")
+    outputs = run(*words, "pytorch.allow_pickle=true").description.outputs
+    assert [each.spelled for each in outputs] == ["[batch, sequence, 16]", "[batch, 16]"]
+
+
+NET = """
+import torch
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = torch.nn.Linear(4, 4)
+    def forward(self, x):
+        return {}
+def make():
+    return Net(), torch.randn(1, 4)
+"""
+
+
+def function(name, body):
+    Path(f"{name}.py").write_text(NET.format(body))
+    return f"model={name}.make"
+
+
+@pytest.mark.parametrize(
+    ("body", "said", "holds"),
+    [
+        ("self.fc(x).view(1, 4)", 'baked batch=1 into "x"', "+dims.batch=1"),
+        ("self.fc(x) if x.shape[0] > 4 else x * 2", "assumed: batch <= 4", "+dims.batch=[1,2,4]"),
+        ("self.fc(x) if x.shape[0] == 16 else x * 2", "at x:16x4", "+dims.batch=[1,8,15]"),
+        ("self.fc(x) if x.shape[0] == 1 else x * 2", "at x:1x4 (min", "+dims.batch=[2,8,32]"),
+    ],
+)
+def test_what_tracing_lost_fails_by_name(body, said, holds, in_this_process):
+    assert said in refused(function("net", body), CPU, "+dims.batch=[1,8,32]")
+    assert run("model=net.make", CPU, holds).status == "verified"
+
+
+def test_a_branch_on_values_is_refused_with_its_line(in_this_process):
+    said = refused(function("net", "self.fc(x) if x.sum() > 0 else x"), "+dims.batch=1")
+    assert "torch.where" in said and "net.py:8" in said
+
+
+def test_a_functions_export_is_cached_by_what_it_builds_and_a_record_runs_no_code(in_this_process):
+    first = run(function("one", "self.fc(x)"), CPU, "+dims.batch=2")
+    assert statuses(run(function("two", "self.fc(x)"), CPU, "+dims.batch=2"))["parse"] == "cached"
+    assert run(function("three", "-self.fc(x)"), CPU, "+dims.batch=2").model != first.model
+    shutil.rmtree(first.folder / "source")
+    words = ["pipeline=verify", f"engine={first.folder}", "~stages.benchmark"]
+    assert "model=one.make" in refused(*words)
+    assert run(*words, "model=one.make").status == "verified"
+
+
+class Pair(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.norm = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)
+
+    def forward(self, x, extra, scale=1.0, verbose=False):
+        y = self.norm(self.fc(x)) * scale
+        return {"y": y, "parts": (y + extra[0], None, extra[1].sum(-1))}
+
+
+def test_a_saved_program(in_this_process):
+    batch = torch.export.Dim("rows")
+    examples = (torch.randn(3, 4), [torch.randn(3, 4), torch.randn(3, 5)])
+    shapes = ({0: batch}, [{0: batch}, {0: batch}])
+    torch.export.save(
+        torch.export.export(Pair().eval(), examples, dynamic_shapes=shapes), "net.pt2"
+    )
+    result = run("model=net.pt2", "+dims.batch=[1,2,8]", "precision=fp16")
+    assert result.status == RIGHT
+    assert [each.name for each in result.model.outputs] == ["y", "parts_0", "parts_2"]
+    Path("cut.pt2").write_bytes(Path("net.pt2").read_bytes()[:500])
+    assert "torch.export.save" in refused("model=cut.pt2")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    return request.param
+
+
+def compiled(module, examples, device, *words, **options):
+    words = ["tracking.enabled=false", "~stages.benchmark", *[CPU] * (device == "cpu"), *words]
+    return trtflow.compile(module, examples, words, quiet=True, **options)
+
+
+def test_a_compiled_module_is_called_like_the_original_which_stays_as_it_was(device):
+    def inputs(rows):
+        return torch.randn(rows, 4, device=device), list(torch.randn(2, rows, 4, device=device))
+
+    module = Pair().to(device).train()
+    before = {name: value.clone() for name, value in module.state_dict().items()}
+    fast = compiled(module, (*inputs(1), 2.0), device)
+    fast.double().train()
+    assert module.norm.training and module.fc.weight.requires_grad
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+    x, extra = inputs(7)
+    right = module.eval()(x, extra, 2.0)
+    for got in (fast(x, extra, 2.0), fast(scale=2.0, extra=extra, x=x, verbose=True)):
+        torch.testing.assert_close(got, right, rtol=0.01, atol=0.01)
+        assert isinstance(got["parts"], tuple)
+    for call in (
+        lambda: fast(x, extra),
+        lambda: fast(x, extra, 3.0),
+        lambda: fast(x, extra[:1], 2.0),
+    ):
+        with pytest.raises(ValueError, match="Compile it with"):
+            call()
+    with pytest.raises(ValueError, match="outside the engine's range"):
+        fast(*inputs(33), 2.0)
+
+
+def test_named_axes_and_half_weights(transformers, device):
+    model = bert(transformers)[0].to(device).half()
+    ids = torch.randint(len(WORDS), (3, 9), device=device)
+    axes = {"input_ids": ["batch", "sequence"]}
+    fast = compiled(model, {"input_ids": ids[:1, :5]}, device, "+dims.sequence=[2,8,16]", axes=axes)
+    got, right = fast(ids), model(ids)
+    assert type(got) is type(right) and fast.result.engine.precision == "fp16"
+    torch.testing.assert_close(dict(got), dict(right), rtol=0.03, atol=0.03)
+    assert isinstance(fast(ids, return_dict=False), tuple)
+
+
+def test_generate_runs_on_a_compiled_encoder(transformers, device):
+    model, x = whisper(transformers).to(device), torch.randn(2, 80, 100, device=device)
+    right = model.generate(x, max_new_tokens=5)
+    encoder = model.model.encoder = compiled(
+        model.model.encoder, x[:1], device, "+dims.batch=[1,1,2]"
+    )
+    assert torch.equal(model.generate(x, max_new_tokens=5), right)
+    encoder.engine.close()
+    with pytest.raises(trtflow.TrtflowError, match="closed"):
+        model.generate(x, max_new_tokens=5)
+
+
+def test_without_torch_the_install_command_is_given(monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda n, *a: None if n == "torch" else find(n, *a)
+    )
+    assert "pip install '.[torch]'" in refused("model=hf://owner/repo")

@@ -1,0 +1,60 @@
+"""Which of a set's images, sounds or texts are used, and their labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtflow.artifacts import Medium
+
+ENDINGS: dict[str, Medium] = {
+    **dict.fromkeys(
+        (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif"),
+        "image",
+    ),
+    **dict.fromkeys((".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"), "sound"),
+}
+LABELS = "labels"
+
+
+@dataclass(frozen=True)
+class Item:
+    """One sample: a file, or a text or a pair of them."""
+
+    name: str
+    content: Path | tuple[str, ...]
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Chosen:
+    medium: Medium
+    items: tuple[Item, ...]
+    total: int
+    labels: tuple[str, ...] = ()
+    """All that the whole set has."""
+
+
+def evenly(total: int, most: int, seed: int) -> list[int]:
+    """One index from each of `most` equal stretches, so that no part of a sorted set is missed."""
+    if total <= most:
+        return list(range(total))
+    edges = np.arange(most + 1) * total // most
+    return list(map(int, np.random.default_rng(seed).integers(edges[:-1], edges[1:])))
+
+
+def choose_files(root: Path, paths: Sequence[Path], most: int, seed: int) -> Chosen:
+    """If each file is in a subfolder, the name of that folder is its label."""
+    is_labelled = all(path.parent != root for path in paths)
+    items = tuple(
+        Item(
+            path.relative_to(root).as_posix(),
+            path,
+            {LABELS: path.parent.name} if is_labelled else {},
+        )
+        for path in (paths[index] for index in evenly(len(paths), most, seed))
+    )
+    labels = sorted({path.parent.name for path in paths}) if is_labelled else ()
+    return Chosen(ENDINGS[paths[0].suffix.lower()], items, len(paths), tuple(labels))

@@ -1,0 +1,114 @@
+"""The chosen images, sounds or texts, as batches of a model's inputs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtflow.artifacts import Context, Model, Profiles
+from trtflow.graph.cached import versions
+from trtflow.samples.files.choosing import LABELS, Chosen, Item
+from trtflow.samples.files.decoding import Decoded
+from trtflow.samples.files.tokens import Tokens
+from trtflow.samples.records import Arrays, Record
+from trtflow.system import extras
+from trtflow.system.errors import TrtflowError
+
+
+class Reader:
+    def __init__(self, chosen: Chosen, sha256: str, model: Model, context: Context) -> None:
+        if model.preprocessing is None:
+            raise TrtflowError(
+                f"data holds {chosen.medium}s, but the stage that gave the model has no preprocessing"
+                " for them. Give arrays:  data=samples.npz"
+            )
+        self._chosen, self._sha256, self._model, self._context = chosen, sha256, model, context
+        self.key = (model.preprocessing, model.processor, model.inputs, versions(extras.LIBRARIES))
+        self._columns = _columns(chosen, _class_numbers(chosen.labels, model))
+        self._rows = {item.name: row for row, item in enumerate(chosen.items)}
+
+    def records(self, profiles: Profiles) -> Iterator[Record]:
+        for items, inputs in self._batches(profiles):
+            names = tuple(item.name for item in items)
+            rows = [self._rows[name] for name in names]
+            columns = {name: values[rows] for name, values in self._columns.items()}
+            yield Record(names[0], inputs, {}, names, columns)
+
+    def _batches(self, profiles: Profiles) -> Iterator[tuple[list[Item], Arrays]]:
+        items = self._chosen.items
+        if self._chosen.medium == "text":
+            yield from self._tokens(profiles).batches(items)
+            return
+        for file, numbers in self._decoded().batches.items():
+            with np.load(file) as arrays:
+                inputs = {t.name: arrays[f"arr_{at}"] for at, t in enumerate(self._model.inputs)}
+            yield [items[number] for number in numbers], inputs
+
+    def _tokens(self, profiles: Profiles) -> Tokens:
+        key = ("tokens", self._model.sha256, profiles)
+        return self._context.once(key, lambda: Tokens(self._model, profiles))
+
+    def _decoded(self) -> Decoded:
+        def decode(folder: Path) -> Decoded:
+            for module in ("soundfile", "soxr") if self._chosen.medium == "sound" else ():
+                extras.require(module, "reading sounds")
+            paths = [item.content for item in self._chosen.items]
+            target = "samples.files.decoding.decode"
+            decoded: Decoded = self._context.extras.call(target, paths, self._model, folder)
+            return decoded
+
+        return self._context.once(
+            ("decoded", self._sha256),
+            lambda: self._context.cached((self._sha256, self.key), decode),
+        )
+
+    def what_was_cut(self, profiles: Profiles) -> str | None:
+        how, items = self._model.preprocessing, self._chosen.items
+        assert how is not None
+        if how.medium == "text":
+            tokens = self._tokens(profiles)
+            count, limit = tokens.count_cut(items), f"{tokens.most} tokens"
+        else:
+            count = self._decoded().cut
+            limit = f"{(how.max_length or 0) / (how.sample_rate or 1):g} seconds"
+        return f"{count} of {len(items)} {how.medium}s were cut to {limit}." if count else None
+
+
+def _class_numbers(labels: Sequence[str], model: Model) -> dict[str, int]:
+    """Labels that are names get the model's numbers for them, or else their places in sorted order.
+
+    The latter is torchvision's rule, and is used only if there is a label for every class.
+    """
+    classes = model.processor.classes if model.processor else ()
+
+    def plain(name: str) -> str:
+        return " ".join(name.casefold().replace("_", " ").split())
+
+    numbers: dict[str, set[int]] = {}
+    for number, name in enumerate(classes):
+        for each in {name, *name.split(",")}:  # ImageNet's are like "tabby, tabby cat"
+            numbers.setdefault(plain(each), set()).add(number)
+    if all(len(numbers.get(plain(label), ())) == 1 for label in labels):
+        return {label: min(numbers[plain(label)]) for label in labels}
+    is_numeric = _as_array(list(labels)).dtype.kind in "if"
+    is_complete = model.outputs[0].shape[-1:] == (len(labels),)
+    return {label: at for at, label in enumerate(labels)} if is_complete and not is_numeric else {}
+
+
+def _columns(chosen: Chosen, class_numbers: dict[str, int]) -> Arrays:
+    names = dict.fromkeys(name for item in chosen.items for name in item.columns)
+    values = {name: [item.columns.get(name, "") for item in chosen.items] for name in names}
+    if LABELS in values:
+        values[LABELS] = [class_numbers.get(str(label), label) for label in values[LABELS]]
+    return {name: _as_array(column) for name, column in values.items()}
+
+
+def _as_array(values: list[Any]) -> np.ndarray:
+    """Numbers where every value is one, since a CSV and a folder's name have only text."""
+    texts = [str(int(value) if isinstance(value, bool) else value) for value in values]
+    for kind in (np.int64, np.float64):
+        with suppress(ValueError, OverflowError):
+            return np.array(texts, kind)
+    return np.array(texts, object)

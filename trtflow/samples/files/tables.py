@@ -1,0 +1,164 @@
+"""Texts and pairs of texts, from a .txt, .csv, .tsv or .jsonl file. It is read row by row."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from trtflow.config.settings import Preprocess
+from trtflow.samples.files.choosing import LABELS, Chosen, Item, evenly
+from trtflow.system.errors import TrtflowError, listed, unknown
+
+ENDINGS = (".txt", ".csv", ".tsv", ".jsonl")
+Row = dict[str, Any]
+_FIRST = r"text|sentence|query|question|premise|(text|sentence|question)_?[1a]"
+_SECOND = r"text_pair|passage|document|context|answer|hypothesis|(text|sentence|question)_?[2b]"
+_HEADING = re.compile(r"[\w#:-]*( [\w-]+)?")
+_LONGEST_CELL = 2**24
+
+
+def choose_texts(path: Path, asked: Preprocess, seed: int) -> Chosen:
+    first = [row for _, row in itertools.islice(_rows(path), 100)]
+    if not first:
+        raise TrtflowError(f"data: {path} holds no text.")
+    columns = _text_columns(path, first, asked.columns)
+    labels, total, has_only_pairs = set(), 0, path.suffix.lower() == ".txt"
+    for item in _items(path, columns):
+        total += 1
+        labels.add(item.columns.get(LABELS))
+        has_only_pairs = has_only_pairs and item.content[0].count("\t") == 1  # type: ignore[index]
+    if not total:
+        raise TrtflowError(f"data: {path} holds no text in {listed(columns)}.")
+    wanted = set(evenly(total, asked.max_samples, seed))
+    every = _items(path, columns, split=has_only_pairs)
+    items = tuple(item for index, item in enumerate(every) if index in wanted)
+    return Chosen("text", items, total, tuple(sorted(str(each) for each in labels - {None})))
+
+
+def _items(path: Path, columns: Sequence[str], *, split: bool = False) -> Iterator[Item]:
+    for line, row in _rows(path):
+        texts = [row.get(name) for name in columns]
+        if not all(isinstance(text, str) for text in texts):
+            raise TrtflowError(f"data: line {line} of {path} has no text in {listed(columns)}.")
+        others = {
+            LABELS if _is_label(name) else name: _plain(value)
+            for name, value in row.items()
+            if name not in columns
+        }
+        content = str(texts[0]).split("\t") if split else map(str, texts)
+        stripped = tuple(text.strip().replace("\r\n", "\n") for text in content)
+        if any(stripped):
+            yield Item(f"line {line} of {path.name}", stripped, others)
+
+
+def _is_label(name: str) -> bool:
+    return name.casefold() in ("label", LABELS)
+
+
+def _plain(value: Any) -> Any:
+    """A list or an object of a .jsonl stays JSON, since a column is one array."""
+    if isinstance(value, list | dict):
+        return json.dumps(value)
+    return value.strip() if isinstance(value, str) else value
+
+
+def _rows(path: Path) -> Iterator[tuple[int, Row]]:
+    """Each row that is not blank, with the number of its line."""
+    readers = {".txt": _lines, ".jsonl": _objects}
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            yield from readers.get(path.suffix.lower(), _cells)(file)
+    except UnicodeDecodeError:
+        raise TrtflowError(f"data: {path} is not UTF-8. Save it as UTF-8.") from None
+    except (ValueError, csv.Error) as error:
+        raise TrtflowError(f"data: cannot read {path}: {error}") from None
+
+
+def _lines(file: TextIO) -> Iterator[tuple[int, Row]]:
+    for number, line in enumerate(file, 1):
+        if "\0" in line:
+            raise ValueError(f"line {number} has a zero byte. Save it as UTF-8.")
+        if line.strip():
+            yield number, {"text": line.strip()}
+
+
+def _objects(file: TextIO) -> Iterator[tuple[int, Row]]:
+    for number, line in _lines(file):
+        try:
+            value = json.loads(line["text"])
+        except ValueError as error:
+            raise ValueError(f"line {number} is not JSON: {error}") from None
+        yield number, value if isinstance(value, dict) else {"text": value}
+
+
+def _cells(file: TextIO) -> Iterator[tuple[int, Row]]:
+    """The separator is the one that the header has most of."""
+    csv.field_size_limit(_LONGEST_CELL)
+    header = next((line for line in file if line.strip()), "")
+    separator = max("\t;,", key=header.count)
+    if named := re.fullmatch(r"sep=(.)\s*", header):  # Excel's own first line
+        separator = named[1]
+    file.seek(0)
+    is_tsv = str(file.name).lower().endswith(".tsv")  # where a quote is only a character
+    reader = csv.reader(
+        file,
+        delimiter="\t" if is_tsv else separator,
+        quoting=csv.QUOTE_NONE if is_tsv and not header.startswith('"') else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+        strict=True,
+    )
+    filled = (cells for cells in reader if any(cell.strip() for cell in cells))
+    try:
+        if named:
+            next(filled)
+        names = [name.strip() for name in next(filled, [])]
+        for cells in filled:
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise ValueError(
+                    f"line {reader.line_num} has {len(cells)} cells, and the header {len(names)}."
+                    f' Put quotes around a text with "{separator}" in it.'
+                )
+            yield (
+                reader.line_num,
+                dict(itertools.zip_longest(names, cells[: len(names)], fillvalue="")),
+            )
+    except csv.Error as error:
+        raise ValueError(f"line {reader.line_num}: {error}. Check its quotes.") from None
+
+
+def _text_columns(path: Path, rows: Sequence[Row], asked: Sequence[str]) -> list[str]:
+    names = list(rows[0])
+    for name in (name for name in asked if name not in names):
+        raise TrtflowError(f"preprocess.columns: in {path.name}, {unknown('column', name, names)}")
+    if asked:
+        return list(asked)
+    first, second = (
+        [name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)]
+        for pattern in (_FIRST, _SECOND)
+    )
+    if len(first) == 1 and len(second) <= 1:
+        return first + second
+    if path.suffix.lower() != ".jsonl" and not all(map(_HEADING.fullmatch, names)):
+        raise TrtflowError(
+            f"data: the first row of {path} must name its columns, as in  text,labels\n"
+            "  A file with one text a line and no header ends in .txt."
+        )
+    worded = [name for name in names if not _is_label(name) and _has_words(rows, name)]
+    if len(worded) != 1:
+        example = json.dumps(worded[:1] or names[:1], ensure_ascii=False)
+        raise TrtflowError(
+            f"data: which column of {path} holds the texts? It has {listed(names)}.\n"
+            f"  Name one, or the two of a pair:  'preprocess.columns={example}'"
+        )
+    return worded
+
+
+def _has_words(rows: Sequence[Mapping[str, Any]], name: str) -> bool:
+    """Ids, numbers and dates have no space between letters, nor any script but Latin."""
+    cells = (row.get(name) for row in rows)
+    return any(
+        isinstance(c, str) and re.search(r"[^\W\d]\W* [^\W\d]|[^\0-\u024f]", c) for c in cells
+    )

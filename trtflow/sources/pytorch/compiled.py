@@ -1,0 +1,136 @@
+"""A module that is called like the user's, and runs an engine."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from trtflow.records.result import Result
+from trtflow.runtime.base import LoadedEngine
+from trtflow.sources.pytorch.modules import (
+    HALVES,
+    Arguments,
+    inference_copy,
+    named_leaves,
+    output_tensors,
+)
+from trtflow.sources.pytorch.program import Program
+from trtflow.system.errors import InputError, listed
+
+_PLAIN = (torch.Tensor, type(None), bool, int, float, str)
+
+
+def half_type(module: torch.nn.Module) -> Any:
+    """fp16 or bf16, if its weights are."""
+    weights = (each.dtype for each in module.parameters() if each.is_floating_point())
+    return dtype if (dtype := next(weights, None)) in HALVES else None
+
+
+class _Returned:
+    """The structure of what the module returns, with places for the engine's outputs."""
+
+    def __init__(self, outputs: Any, half: Any) -> None:
+        leaves, self._structure = pytree.tree_flatten(outputs)
+        self._places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+        self._types = [
+            (half or leaves[at].dtype) if leaves[at].dtype == torch.float32 else leaves[at].dtype
+            for at in self._places
+        ]
+        self._leaves = [None if at in self._places else leaf for at, leaf in enumerate(leaves)]
+
+    def around(self, arrays: list[Any]) -> Any:
+        leaves = self._leaves.copy()
+        for place, dtype, array in zip(self._places, self._types, arrays, strict=True):
+            tensor = array if type(array) is torch.Tensor else torch.from_numpy(array)
+            leaves[place] = tensor if tensor.dtype is dtype else tensor.to(dtype)
+        return self._structure.unflatten(leaves)
+
+
+class CompiledModule(torch.nn.Module):
+    """`engine` is the loaded engine, and `result` its run. Other attributes are the original's."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        example: Arguments,
+        program: Program,
+        engine: LoadedEngine,
+        result: Result,
+    ) -> None:
+        super().__init__()
+        self.engine, self.result, self.training = engine, result, False
+        self._original = module
+        self._program, self._signature = program, inspect.signature(module.forward)
+        self._types = {tensor.name: getattr(torch, tensor.dtype) for tensor in engine.inputs}
+        self._outputs = [tensor.name for tensor in result.model.outputs] if result.model else []
+        self._names: dict[object, list[str]] = {}
+        self._returned: dict[object, _Returned] = {}
+        # transformers picks a module's arguments by the signature of its `forward`.
+        self.forward = functools.wraps(module.forward)(functools.partial(self._forward))
+        self._numbers = {
+            name: leaf
+            for name, leaf in named_leaves(example.values).items()
+            if type(leaf) in (int, float, str)
+        }
+        self._returned[self._split(example.values)[1]] = self._try(example)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_original" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The original is no submodule, or `to` and `train` would change it."""
+        object.__setattr__(self, name, value)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        form = (len(args), *kwargs)
+        if form not in self._names:
+            self._names[form] = Arguments(self._signature, args, kwargs).names
+        values = dict(zip(self._names[form], (*args, *kwargs.values()), strict=True))
+        tensors, constants = self._split(values)
+        if constants not in self._returned:
+            self._returned[constants] = self._try(Arguments(self._signature, args, kwargs))
+        for name, dtype in self._types.items():
+            if dtype.is_floating_point and tensors[name].dtype is not dtype:
+                tensors[name] = tensors[name].to(dtype)
+        outputs = self.engine(tensors)
+        return self._returned[constants].around([outputs[name] for name in self._outputs])
+
+    def _split(self, values: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], object]:
+        """A call's tensors, and a key for its other arguments."""
+        if not all(isinstance(value, _PLAIN) for value in values.values()):
+            values = named_leaves(values)
+        tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+        if tensors.keys() != self._types.keys():
+            raise InputError(
+                f"this module was compiled for the tensors {listed(self._types)}, but was given"
+                f" {listed(tensors)}. Compile it with the same ones."
+            )
+        return tensors, tuple((n, repr(value)) for n, value in values.items() if n not in tensors)
+
+    def _try(self, arguments: Arguments) -> _Returned:
+        """Arguments that are no tensors are part of the engine, so new ones must change no value."""
+        given = {n: v for n, v in named_leaves(arguments.values).items() if n not in self._types}
+        examples = {name: tensor.clone() for name, tensor in self._program.examples.items()}
+        with torch.no_grad():
+            outputs = arguments.call(inference_copy(self._original), examples)
+        found, compiled = list(output_tensors(outputs).values()), self._program.example_outputs
+        is_same = len(found) == len(compiled) and all(map(_same, found, compiled.values()))
+        if not is_same or any(given.get(n, value) != value for n, value in self._numbers.items()):
+            spelled = listed(f"{name}={value!r}" for name, value in given.items())
+            raise InputError(
+                f"with these arguments ({spelled}), the module is not the one that was compiled."
+                " Compile it with them, or pass what varies as a tensor."
+            )
+        return _Returned(outputs, half_type(self._original))
+
+    def extra_repr(self) -> str:
+        return f"{type(self._original).__name__}, {self.engine!r}"
+
+
+def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.shape == other.shape and torch.allclose(one, other, 1e-5, 1e-7, equal_nan=True)

@@ -1,0 +1,126 @@
+"""A transformers, sentence-transformers or timm model, as a `Program`."""
+
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from trtflow.artifacts import Tensor
+from trtflow.config.settings import PyTorch
+from trtflow.samples.files.processors import cannot_load, settings_in, token_inputs
+from trtflow.sources.pytorch.program import Program
+from trtflow.system import extras
+from trtflow.system.errors import TrtflowError, listed, unknown
+
+
+def program_of(folder: Path, options: PyTorch, inputs: Sequence[Tensor]) -> Program:
+    """`inputs` are what its processor gives, if it has one."""
+    config = settings_in(folder, "config.json")
+    architecture = next(iter(config.get("architectures") or ()), "")
+    steps = settings_in(folder, "modules.json")
+    if steps and not (options.model_class or architecture.endswith("ForSequenceClassification")):
+        return _sentence_embedder(folder, steps, options, inputs)
+    if "pretrained_cfg" in config:
+        extras.require("timm", "this model")
+        architecture = "AutoModelForImageClassification"
+    model, note = _load(folder, config, architecture, options), None
+    if model.config.is_encoder_decoder and hasattr(model, "generate"):
+        note = f"{type(model).__name__} generates step by step, so the engine is its encoder."
+        model = model.get_encoder()
+    takes = inspect.signature(model.forward).parameters
+    inputs = [tensor for tensor in inputs or _usual_inputs(model) if tensor.name in takes]
+    if not inputs:
+        raise TrtflowError(f"{type(model).__name__} takes none of what its processor gives.")
+    constants = {"use_cache": False} if "use_cache" in takes else {}
+
+    def call(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        outputs = model(**tensors, **constants, return_dict=True)
+        found = {name: value for name, value in outputs.items() if isinstance(value, torch.Tensor)}
+        if any("logits" in name for name in found):  # a head's model also returns what it read
+            return {name: value for name, value in found.items() if "hidden_state" not in name}
+        return found
+
+    return _program(model, call, inputs, note)
+
+
+def _load(folder: Path, config: dict[str, Any], architecture: str, options: PyTorch) -> Any:
+    name = options.model_class or architecture
+    if not options.model_class and not hasattr(transformers, name):
+        coded = config.get("auto_map", {})
+        name = next(
+            (auto for auto, of in coded.items() if str(of).endswith(f".{name}")), "AutoModel"
+        )
+    loader: Any = getattr(transformers, name, None)
+    is_model = isinstance(loader, type) and issubclass(loader, transformers.PreTrainedModel)
+    if not (is_model or (loader and name.startswith("AutoModel"))):
+        known = [each for each in dir(transformers) if each.startswith("AutoModel")]
+        raise TrtflowError(f"pytorch.model_class: {unknown('class', name, known)}")
+    try:
+        model, loading = loader.from_pretrained(
+            folder,
+            dtype=torch.float32,
+            trust_remote_code=options.trust_remote_code,
+            output_loading_info=True,
+        )
+    except Exception as error:
+        raise cannot_load("the model", error, folder) from None
+    if missing := sorted(loading["missing_keys"]):
+        if not all("pooler." in key for key in missing):
+            raise TrtflowError(
+                f"the weights of {type(model).__name__} lack {listed(missing, 4)}, which would be random."
+                "\n  Name the class that they are for, such as:  pytorch.model_class=AutoModel"
+            )
+        model.pooler = None
+    return model.eval()
+
+
+def _sentence_embedder(
+    folder: Path, steps: Sequence[dict[str, str]], options: PyTorch, inputs: Sequence[Tensor]
+) -> Program:
+    extras.require("sentence_transformers", "this model")
+    from sentence_transformers import SentenceTransformer
+
+    foreign = [
+        step["type"] for step in steps if not step["type"].startswith("sentence_transformers.")
+    ]
+    if foreign and not options.trust_remote_code:
+        raise cannot_load(listed(foreign), ValueError("trust_remote_code"), folder)
+    try:
+        model = SentenceTransformer(
+            str(folder),
+            device="cpu",
+            trust_remote_code=options.trust_remote_code,
+            model_kwargs={"dtype": torch.float32},
+        ).eval()
+    except Exception as error:
+        raise cannot_load("the model", error, folder) from None
+    return _program(
+        model, lambda tensors: {"sentence_embedding": model(tensors)["sentence_embedding"]}, inputs
+    )
+
+
+def _usual_inputs(model: Any) -> Sequence[Tensor]:
+    """For weights that were saved without their processor."""
+    size = getattr(model.config, "image_size", None)
+    if model.main_input_name == "input_ids":
+        return token_inputs(["input_ids", "attention_mask"])
+    if model.main_input_name == "pixel_values" and isinstance(size, int):
+        shape = (1, getattr(model.config, "num_channels", 3), size, size)
+        return [Tensor(0, "pixel_values", "float32", shape, ("batch", None, None, None))]
+    raise TrtflowError(
+        f"no processor is saved with the model, so the shape of {model.main_input_name} is not"
+        " known. Name one:  preprocess.from=hf://OWNER/REPO"
+    )
+
+
+def _program(model: Any, call: Any, inputs: Sequence[Tensor], note: str | None = None) -> Program:
+    examples = {}
+    for tensor in inputs:
+        shape, dtype = (2, *tensor.shape[1:]), getattr(torch, tensor.dtype)
+        examples[tensor.name] = torch.full(shape, int("type_ids" not in tensor.name), dtype=dtype)
+        if "mask" in tensor.name:  # a mask that hides nothing may be dropped by tracing
+            examples[tensor.name][1, ..., -1] = 0
+    return Program(model, call, examples, {tensor.name: tensor.dims for tensor in inputs}, note)
