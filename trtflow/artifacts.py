@@ -1,5 +1,6 @@
 """The frozen values that stages pass on."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from trtflow.config.precisions import FP16, FP32
 from trtflow.config.settings import Preprocess, Settings
 from trtflow.flow.context import Context
 from trtflow.flow.stage import Skipped
+from trtflow.system.errors import apart_from
 
 __all__ = [
     "Batching",
@@ -27,6 +29,7 @@ __all__ = [
 Shape = tuple[int, ...]
 Status = Literal["verified", "unverified", "failed"]
 Medium = Literal["image", "sound", "text"]
+Cause = Literal["overflow", "underflow", "rounding", "quantization", "rewriting", "library"]
 CORNERS = ("min", "opt", "max")
 
 
@@ -404,6 +407,54 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Score:
+    """A task's score over the labelled samples: the reference's, and the engine's if it is finite.
+
+    `interval` holds the true drop with 95% confidence.
+    """
+
+    name: str
+    reference: float
+    value: float | None
+    samples: int
+    interval: tuple[float, float] | None
+    max_drop: float | None = None
+
+    @property
+    def drop(self) -> float:
+        return math.inf if self.value is None else round(self.reference - self.value, 12)
+
+    @property
+    def holds(self) -> bool:
+        return self.max_drop is None or self.drop <= self.max_drop
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether other samples like these could give the other verdict."""
+        if self.max_drop is None or self.value is None:
+            return False
+        return self.interval is None or self.interval[0] <= self.max_drop < self.interval[1]
+
+    def breach(self, reference: str) -> str:
+        assert self.max_drop is not None
+        if self.value is None:
+            return f"{self.name} has no value, where {reference} has {self.reference:.6g}"
+        return (
+            f"{self.name} is {self.value:.6g} where {reference} has {self.reference:.6g}: a drop of"
+            f" {apart_from(self.max_drop, self.drop, 3)}, over {self.max_drop:.15g}"
+        )
+
+
+@dataclass(frozen=True)
+class Detector:
+    """Which of a detector's candidates count: those whose best class in `scores` is this likely."""
+
+    scores: str
+    activation: Literal["softmax", "sigmoid", "none"]
+    min_confidence: float
+
+
+@dataclass(frozen=True)
 class Check:
     """What an engine was held to, so that `verify` can hold it to the same."""
 
@@ -416,6 +467,9 @@ class Check:
     error: float | None = None
     metric_decides: bool = False
     waived: tuple[str, ...] = ()
+    tolerances: dict[str, float] = field(default_factory=dict)
+    scores: tuple[Score, ...] = ()
+    detector: Detector | None = None
 
 
 @dataclass(frozen=True)
@@ -506,6 +560,9 @@ class Engine:
             v.error,
             v.metric_decides,
             v.waived,
+            v.tolerances,
+            v.scores,
+            v.detector,
         )
         return Engine(self.path, replace(self.manifest, status=status, check=check))
 
@@ -561,6 +618,15 @@ class Validation:
     """By the name of an output or an If node: what no sample reached."""
     metric_decides: bool = False
     waived: tuple[str, ...] = ()
+    tolerances: dict[str, float] = field(default_factory=dict)
+    """Of the outputs that have their own."""
+    scores: tuple[Score, ...] = ()
+    detector: Detector | None = None
+
+    def on_one_scale(self, output: OutputError) -> float:
+        """Its error, scaled as if its tolerance were the common one."""
+        own = self.tolerances.get(output.name)
+        return output.error * self.tolerance / own if own else output.error
 
     def verifies(self, engine: Engine) -> bool:
         """Whether this very engine ran as any loader would run it, and matched everywhere."""
@@ -636,6 +702,67 @@ class Benchmark:
     def main(self) -> Point:
         """The point that stands for the engine: opt of its first profile."""
         return next((point for point in self.points if point.corner == "opt"), self.points[0])
+
+
+@dataclass(frozen=True)
+class MovedSample:
+    sample: str
+    output: str
+    difference: float
+
+
+@dataclass(frozen=True)
+class TimePair:
+    shapes: dict[str, Shape]
+    ms: float
+    baseline_ms: float
+
+
+@dataclass(frozen=True)
+class Difference:
+    """An engine beside a baseline, which is the reference of `outputs` and `scores`."""
+
+    outputs: tuple[OutputError, ...]
+    samples: int
+    moved: tuple[MovedSample, ...]
+    scores: tuple[Score, ...]
+    times: tuple[TimePair, ...]
+
+    @property
+    def error(self) -> float:
+        return max(output.error for output in self.outputs)
+
+
+@dataclass(frozen=True)
+class NodeError:
+    """The relative error of a node's result, and how much of that its inputs did not have."""
+
+    node: str
+    operator: str
+    error: float
+    added: float
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class ModuleTime:
+    module: str
+    ms: float
+    layers: int
+    precisions: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`cause` is None for a run that passed. `override` was tried, and passes."""
+
+    cause: Cause | None
+    suspects: tuple[NodeError, ...]
+    nodes: tuple[NodeError, ...]
+    override: tuple[str, ...] = ()
+    bug_report: str | None = None
+    """A command that shows the library's fault on the smallest graph that has it."""
+    modules: tuple[ModuleTime, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,82 @@
 """What an engine is held to, and whether it holds."""
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from typing import Any
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
-from trtflow.artifacts import OutputError, Validation
-from trtflow.flow.typed import locate
-from trtflow.system.errors import apart_from, listed
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from trtflow.artifacts import Detector, OutputError, Score, Validation
+from trtflow.flow.typed import FUNCTION, locate
+from trtflow.system.errors import TrtflowError, apart_from, listed
 
 BESIDE_A_METRIC = 0.25
 """For int8 and fp8, the tolerance of what the metric does not see."""
 _WIDEST_TIE = 0.3
 BUILT_IN_METRICS = ("top1", "cosine")
+ACCURACY = "accuracy"
 
 
 def metric_function(name: str) -> Callable[..., Any]:
     return locate(f"trtflow.measure.metrics.{name}" if name in BUILT_IN_METRICS else name)
+
+
+def score_function(name: str) -> Callable[..., Any]:
+    if name != ACCURACY and not FUNCTION.fullmatch(name):
+        raise TrtflowError(f'"{name}" is no score. Give {ACCURACY}, or module.function')
+    return locate("trtflow.measure.scores.accuracy" if name == ACCURACY else name)
+
+
+def split_tolerance(given: float | Sequence[str] | None) -> tuple[float | None, dict[str, float]]:
+    """The common one, and those of single outputs, from a number or from items like boxes:0.05."""
+    if not isinstance(given, Sequence):
+        return given, {}
+    found = {name: float(number) for name, _, number in (each.rpartition(":") for each in given)}
+    if len(found) < len(given) or not all(0 <= value < math.inf for value in found.values()):
+        raise ValueError("give each output once, with a number that is not negative")
+    return found.pop("", None), found
+
+
+def _as_items(given: object) -> object:
+    if isinstance(given, Mapping):
+        return [f"{name}:{value}" for name, value in given.items()]
+    return [given] if isinstance(given, str) and ":" in given else given
+
+
+Tolerance = Annotated[
+    Annotated[float, Field(ge=0, allow_inf_nan=False)] | tuple[str, ...] | None,
+    BeforeValidator(_as_items),
+    AfterValidator(lambda given: split_tolerance(given) and given),
+]
+ScoreNames = tuple[Annotated[str, AfterValidator(lambda name: score_function(name) and name)], ...]
+MaxDrops = tuple[Annotated[float, Field(ge=0, allow_inf_nan=False)], ...]
+
+
+def paired(scores: Sequence[str], max_drops: Sequence[float]) -> dict[str, float | None]:
+    if len(max_drops) not in (0, min(len(scores), 1), len(scores)):
+        raise TrtflowError(
+            f"max_drop has {len(max_drops)} values, for {len(scores)} scores. Give one for all, or"
+            " one for each, as in:  score=accuracy max_drop=0.005"
+        )
+    return dict(zip(scores, itertools.cycle(max_drops or [None]), strict=False))
+
+
+def worst_output(validation: Validation) -> OutputError:
+    return max(
+        validation.outputs,
+        key=lambda each: (bool(each.problem), not each.by_metric, validation.on_one_scale(each)),
+    )
+
+
+def too_few(scores: Sequence[Score]) -> Iterator[str]:
+    for score in (score for score in scores if score.is_undecided):
+        span = "from {:.2g} to {:.2g}".format(*score.interval) if score.interval else "anything"
+        yield (
+            f"{score.samples} samples are too few to tell whether {score.name} drops by over"
+            f" {score.max_drop:g}: on more like them, the drop could be {span}."
+        )
 
 
 def explanations(operators: Collection[str]) -> Iterator[str]:
@@ -37,6 +98,23 @@ class Budget:
     metric_max: float | None = None
     metric_decides: bool = False
     waived: tuple[str, ...] = ()
+    tolerances: dict[str, float] = field(default_factory=dict)
+    max_drops: dict[str, float | None] = field(default_factory=dict)
+    """By the name of each score."""
+    detector: Detector | None = None
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether a metric or a score has a bound."""
+        bounds = (self.metric_min, self.metric_max, *self.max_drops.values())
+        return any(bound is not None for bound in bounds)
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self.metric not in (None, *BUILT_IN_METRICS) or bool({*self.max_drops} - {ACCURACY})
+
+    def tolerance_of(self, output: str) -> float:
+        return self.tolerances.get(output, self.tolerance)
 
     @property
     def function(self) -> Callable[..., Any] | None:
@@ -45,14 +123,15 @@ class Budget:
     @property
     def tie_margin(self) -> float:
         """Two scores that are closer than this share of their size are nearly tied."""
-        return min(3 * self.tolerance, _WIDEST_TIE)
+        return min(3 * max([self.tolerance, *self.tolerances.values()]), _WIDEST_TIE)
 
     def breach(self, output: OutputError) -> str | None:
+        tolerance = self.tolerance_of(output.name)
         if output.problem:
             found = output.problem
-        elif output.error > self.tolerance and not output.by_metric:
+        elif output.error > tolerance and not output.by_metric:
             basis = f" {output.basis}" if output.basis else ""
-            found = f"an error of {apart_from(self.tolerance, output.error, 3)}{basis}, over {self.tolerance:.15g}"
+            found = f"an error of {apart_from(tolerance, output.error, 3)}{basis}, over {tolerance:.15g}"
         else:
             return None
         return f'output "{output.name}" has {found}, on {output.worst_sample}'
@@ -66,4 +145,5 @@ class Budget:
 
     def breaches(self, validation: Validation) -> list[str]:
         found = [*map(self.breach, validation.outputs), self.metric_breach(validation.metric_value)]
+        found += [score.breach("the model") for score in validation.scores if not score.holds]
         return [each for each in found if each]

@@ -10,8 +10,9 @@ from trtflow.config.precisions import FP16
 from trtflow.config.settings import Sampling
 from trtflow.graph.cached import facts_of
 from trtflow.measure import runners
-from trtflow.measure.budget import Budget, explanations
+from trtflow.measure.budget import Budget, explanations, too_few, worst_output
 from trtflow.measure.compile_check import require_compiles
+from trtflow.measure.evidence import Evidence
 from trtflow.measure.reference import Reference
 from trtflow.measure.validation import Comparison, Runner
 from trtflow.samples.cases import cases_for
@@ -28,6 +29,7 @@ def check(
     budget: Budget,
     sampling: Sampling,
     context: Context,
+    evidence: Evidence | None = None,
 ) -> Validation:
     """Raises unless it passes. `graph` stands in, on the CPU, for an engine that can't run here."""
     manifest, reference = engine.manifest, Reference(model, context)
@@ -39,6 +41,7 @@ def check(
         sampling,
         context,
         calibrated=manifest.is_calibrated,
+        columns=bool(budget.max_drops),
     )
     with gpu.working(device), runners.OnEngine(engine, machine, context) as on_engine:
         if graph:
@@ -74,13 +77,23 @@ def check(
         unexercised=found.unexercised,
         metric_decides=budget.metric_decides,
         waived=budget.waived,
+        tolerances=budget.tolerances,
+        scores=found.scores,
+        detector=budget.detector,
     )
-    if breaches := budget.breaches(validation):
+    breaches = budget.breaches(validation)
+    worst = worst_output(validation)
+    if evidence and (breaches or evidence.always) and (case := comparison.call_with(worst)):
+        evidence.keep(cases, case, worst.worst_sample)
+        if breaches:
+            breaches += evidence.causes(cases, case, worst, engine_ran=not graph)
+    if breaches:
+        breaches += too_few(validation.scores)
         breaches += explanations(facts_of(model.path, context).operators)
         if not cases.data:
             breaches.append("Random inputs can be harder than real ones. Give those:  data=FILE")
         if manifest.conversion and context.data_part == "all":
-            breaches.append("To find the nodes that need a higher precision:  pipeline=tune")
+            breaches.append("For the fastest engine that meets the budget:  pipeline=tune")
         if manifest.optimization and context.data_part == "all":
             breaches.append("To rule out the rewrites:  'optimize.rewrites=[]'")
         message = "\n  ".join(["the engine does not match the model:", *breaches])

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -46,8 +46,8 @@ class Scoring:
             return
         perfect = self._score_or_nan(right, right)
         for name, array in right.items():
-            for way, ruined in enumerate(_ruined(array)):
-                value = self._score_or_nan(right | {name: ruined}, right)
+            for way, broken in enumerate(ruined(array)):
+                value = self._score_or_nan(right | {name: broken}, right)
                 self._tells_apart |= not np.array_equal(value, perfect, equal_nan=True)
                 self._ruined[name, way].add(value, weight)
 
@@ -76,11 +76,10 @@ class Scoring:
 
     def vouched_for(self) -> set[str]:
         """The outputs that can't be ruined without taking the metric out of its bounds."""
-        ruined = self._ruined.items()
-        return {name for (name, _), mean in ruined if self._budget.metric_breach(mean.value)}
+        means = self._ruined.items()
+        return {name for (name, _), mean in means if self._budget.metric_breach(mean.value)}
 
 
-def _ruined(array: np.ndarray) -> Iterator[np.ndarray]:
-    yield np.zeros_like(array)
-    yield np.roll(array, 1)
-    yield np.asarray(~array if array.dtype.kind in "ub" else -array)
+def ruined(array: np.ndarray) -> list[np.ndarray]:
+    opposite = np.asarray(~array if array.dtype.kind in "ub" else -array)
+    return [np.zeros_like(array), np.roll(array, 1), opposite]

@@ -1,6 +1,7 @@
 """Running every case through an engine and its reference, and adding up the verdict."""
 
 import itertools
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,12 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trtflow.artifacts import CaseRecord, Context, OutputError, Shape, spell_shapes
+from trtflow.artifacts import CaseRecord, Context, OutputError, Score, Shape, spell_shapes
 from trtflow.graph.cached import facts_of
 from trtflow.measure.budget import Budget
 from trtflow.measure.coverage import Coverage
+from trtflow.measure.detections import counted
 from trtflow.measure.errors import Tally
 from trtflow.measure.reference import Reference
+from trtflow.measure.scores import Scores
 from trtflow.measure.scoring import Scoring
 from trtflow.samples.cases import Case, Cases, output_axis
 from trtflow.samples.records import Arrays
@@ -33,6 +36,7 @@ class Findings:
     unexercised: dict[str, str]
     used_expected: bool
     metric: float | None
+    scores: tuple[Score, ...]
 
     @property
     def error(self) -> float:
@@ -51,6 +55,8 @@ class Comparison:
         self._coverage = Coverage(cases, self._tallies, budget.waived, context)
         function = budget.function
         self._scoring = Scoring(budget, function, bool(cases.data)) if function else None
+        self._scores = Scores(cases, budget.max_drops)
+        self._worst: dict[str, tuple[float, Case]] = {}
         self._calls: Counter[_Kind] = Counter()
         self._samples: defaultdict[tuple[str, _Kind], list[int]] = defaultdict(list)
         self._fingerprints: set[int] = set()
@@ -63,14 +69,14 @@ class Comparison:
 
     def findings(self, largest_float: float, sizes: Sequence[dict[str, Shape]] = ()) -> Findings:
         """`largest_float` limits the inputs that are generated to reach what the others did not."""
-        planned = itertools.chain(
-            self._cases, self._cases.between(self._special_sizes), self._cases.at_sizes(sizes)
-        )
-        self._add_all(planned, _AHEAD)
+        self._add_all(self._planned(sizes), _AHEAD)
         self._add_all(self._coverage.further_cases(largest_float), 0)
-        vouched: set[str] = set()
-        if self._scoring and self._budget.metric_decides and self._cases.data:
-            vouched = self._scoring.vouched_for()
+        scores, vouched = self._scores.results(), set()
+        if self._budget.metric_decides and self._cases.data:
+            vouched = self._scores.vouched_for | (
+                self._scoring.vouched_for() if self._scoring else set()
+            )
+        vouched -= self._budget.tolerances.keys()
         outputs = tuple(self._result(name, name in vouched) for name in self._tallies)
         # A wrong engine is reported as such, before any fault of the samples or of the metric.
         is_wrong = any(map(self._budget.breach, outputs))
@@ -85,7 +91,19 @@ class Comparison:
             unexercised,
             self._used_expected,
             self._scoring.mean() if self._scoring else None,
+            scores,
         )
+
+    def call_with(self, output: OutputError) -> Case | None:
+        """The call that holds this output's worst sample, or else that was worst as a whole."""
+        worst = self._worst.get(output.name, (0, None))[1]
+        if worst and output.worst_sample in worst.rows:
+            return worst
+        return next((case for case in self._planned(()) if output.worst_sample in case.rows), worst)
+
+    def _planned(self, sizes: Sequence[dict[str, Shape]]) -> Iterator[Case]:
+        cases = self._cases
+        return itertools.chain(cases, cases.between(self._special_sizes), cases.at_sizes(sizes))
 
     def _corner_name(self, kind: _Kind) -> str | None:
         corners = (each for each in self._cases.profiles.corners() if each.profile == kind[0])
@@ -119,9 +137,13 @@ class Comparison:
                 return
             if self._scoring:
                 self._scoring.add(case, got, right)
+            if self._budget.max_drops:
+                self._scores.add(case, got, right)
             before = {name: len(tally.labels) for name, tally in self._tallies.items()}
             settled = self._settled(case, got, right)
-            add_outputs(self._tallies.values(), self._cases, case, got, settled, distinct)
+            sides = counted(self._budget.detector, got, settled)
+            add_outputs(self._tallies.values(), self._cases, case, *sides, distinct)
+            self._note_worst(case, *sides)
             for name, tally in self._tallies.items():
                 self._samples[name, kind] += range(before[name], len(tally.labels))
             distinct = [False] * len(distinct)
@@ -129,6 +151,12 @@ class Comparison:
         self._coverage.note(case, pending.result()[1] or {}, model_runs=model_runs)
         self._used_expected |= bool(case.expected)
         self._calls[kind] += 1
+
+    def _note_worst(self, case: Case, got: Arrays, right: Arrays) -> None:
+        for name in right:
+            error = _plain_error(got[name], right[name])
+            if name not in self._worst or error > self._worst[name][0]:
+                self._worst[name] = (error, case)
 
     def _distinct_rows(self, case: Case) -> list[bool]:
         """Which samples have not been seen before, at any size."""
@@ -152,7 +180,7 @@ class Comparison:
 
         def passes() -> bool:
             tallies = self._new_tallies().values()
-            add_outputs(tallies, self._cases, case, got, right)
+            add_outputs(tallies, self._cases, case, *counted(self._budget.detector, got, right))
             return not any(self._budget.breach(t.result(by_variation=False)) for t in tallies)
 
         if not self._reference.has_decisions or passes():
@@ -193,7 +221,7 @@ class Comparison:
         groups = {kind: rows for (of, kind), rows in self._samples.items() if of == name and rows}
         real = [row for kind, rows in groups.items() if not kind[2] for row in rows]
         accepted = 3 * float(np.percentile(errors[real], 90)) if real else 0.0
-        limit = min(max(accepted, self._budget.tolerance), 0.9)
+        limit = min(max(accepted, self._budget.tolerance_of(name)), 0.9)
         for kind, rows in groups.items():
             # One label of a few can differ by chance.
             is_few = tally.is_discrete and tally.values_a_sample * len(rows) < 4
@@ -215,6 +243,18 @@ def add_outputs(
         axis = output_axis(cases.inputs, tensor, right[tensor.name].shape, len(case.rows))
         labels = case.rows or ("an empty batch",)
         tally.add(got[tensor.name], right[tensor.name], axis, labels, distinct)
+
+
+def _plain_error(got: np.ndarray, right: np.ndarray) -> float:
+    """Of a call, from some of its values."""
+    if got.shape != right.shape:
+        return math.inf
+    step = got.size // 2**14 * 2 + 1
+    one, other = (np.asarray(array.flat[::step], np.float64) for array in (got, right))
+    finite = np.isfinite(other)
+    with np.errstate(all="ignore"):
+        error = np.linalg.norm((one - other)[finite]) / (np.linalg.norm(other[finite]) or 1)
+    return math.inf if math.isnan(error) else float(error)
 
 
 def _nearest(

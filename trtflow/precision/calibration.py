@@ -34,16 +34,25 @@ class Calibration:
                 found.append(shapes)
         return found
 
-    def _first_rows(self, inputs: Arrays, count: int) -> Arrays:
+    def _rows_of(self, inputs: Arrays, rows: slice) -> Arrays:
         cut = {
-            name: inputs[name][(slice(None),) * axis + (slice(count),)]
+            name: inputs[name][(slice(None),) * axis + (rows,)]
             for name, axis in self._row_axes.items()
         }
         return inputs | cut
 
     def a_few(self) -> list[Arrays]:
         """Two small calls."""
-        return [self._first_rows(inputs, _ROWS) for inputs, _ in itertools.islice(self, 2)]
+        return [self._rows_of(inputs, slice(_ROWS)) for inputs, _ in itertools.islice(self, 2)]
+
+    def small_calls(self) -> Iterator[Arrays]:
+        """All the samples, a few at a time, for a run that gives out many tensors."""
+        for inputs, _ in self:
+            count = max(
+                (inputs[name].shape[axis] for name, axis in self._row_axes.items()), default=1
+            )
+            for start in range(0, count, _ROWS):
+                yield self._rows_of(inputs, slice(start, start + _ROWS))
 
     def _largest(self) -> list[dict[str, Shape]]:
         every = self._distinct(("max",))
@@ -69,7 +78,7 @@ class Calibration:
             for case in cases.real(once=True):
                 count = len(set(case.rows))  # the others repeat these, to fill a batch
                 is_filled = count < len(case.rows)
-                yield self._first_rows(case.inputs, count) if is_filled else case.inputs, False
+                yield self._rows_of(case.inputs, slice(count)) if is_filled else case.inputs, False
             return
         seed = (cases.seed, synthetic.RANGES)
         for shapes in self._largest():

@@ -64,12 +64,21 @@ class Lowering:
         self._context.progress("measuring ranges")
         return ranges.measure(self._path, self._samples, self._context.cache.new_folder())
 
-    def peaks(self) -> dict[str, float]:
+    def peaks(self, method: str) -> dict[str, float]:
         if self._seen is None:
             raise TrtflowError(
                 f"cannot calibrate: {self._problem}\n  Give a table:  convert.table=FILE"
             )
-        return {name: seen.high for name, seen in self._seen.items() if 0 < seen.high < 1e30}
+        peaks = {name: seen.high for name, seen in self._seen.items() if 0 < seen.high < 1e30}
+
+        def clip(_: Path) -> dict[str, float]:
+            from trtflow.precision.histograms import clipped
+
+            self._context.progress(f"calibrating by {method}")
+            scratch = self._context.cache.new_folder()
+            return clipped(self._path, self._samples.small_calls(), peaks, method, scratch)
+
+        return peaks if method == "max" else self._context.cached((self._key, method), clip)
 
     def rewrite(
         self, first: Request, peaks: Mapping[str, float] | None, backend: Backend, *, is_cut: bool

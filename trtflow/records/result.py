@@ -12,6 +12,8 @@ from trtflow.artifacts import (
     Benchmark,
     Conversion,
     Description,
+    Difference,
+    Explanation,
     Model,
     Optimization,
     Origin,
@@ -28,6 +30,8 @@ from trtflow.system.errors import TrtflowError
 FILE, SWEEP_FILE = "result.json", "sweep.json"
 DERIVED = "source/model.onnx"
 """Where a run keeps a graph that it derived from the user's model."""
+EVIDENCE_GRAPH, EVIDENCE_SAMPLE = "evidence/graph.onnx", "evidence/sample.npz"
+"""Where a failed validation keeps the graph that was built, and the call that was worst."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,8 @@ class Result:
     files: dict[str, str | None] = field(default_factory=dict)
     """The hash of each other file that a setting names; None for one that the run wrote to."""
     description: Description | None = None
+    difference: Difference | None = None
+    explanation: Explanation | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

@@ -12,7 +12,7 @@ from trtflow.system import files
 REPORT, TABLE = "report.html", "results.csv"
 _COLUMNS = (
     "rank tied name status precision error data device shapes batch gpu_ms gpu_ms_low gpu_ms_high "
-    "latency_ms latency_p99_ms throughput engine_bytes device_memory_bytes pareto failure run_id folder command"
+    "latency_ms latency_p99_ms throughput engine_bytes device_memory_bytes pareto failure run_id folder command scores"
 )
 
 
@@ -52,6 +52,8 @@ def _cells(row: Row) -> dict[str, object]:
         "folder": str(result.folder),
         "command": result.command,
     }
+    if result.validation:
+        cells["scores"] = "; ".join(f"{s.name} {s.value}" for s in result.validation.scores)
     if result.engine:
         cells |= {"precision": result.engine.precision, "engine_bytes": result.engine.bytes}
     if result.benchmark:

@@ -61,7 +61,7 @@ def render(
     )
     devices = [result.benchmark.device for result in results if result.benchmark]
     checked_on = [result.validation.gpu for result in results if result.validation]
-    return _template().render(
+    return template("page.html.j2").render(
         title=title,
         notes=notes,
         winner=winner,
@@ -87,7 +87,7 @@ def render(
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -101,7 +101,7 @@ def _template() -> jinja2.Template:
     environment.globals.update(
         HEIGHT=charts.HEIGHT, WIDTHS=charts.WIDTHS, NOISE_FLOOR=NOISE_FLOOR, SLOWEST=_SLOWEST
     )
-    return environment.get_template("page.html.j2")
+    return environment.get_template(name)
 
 
 def _color(precision: str) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trtflow.artifacts import Profile, Profiles, Tensor, Timing, spell_shapes
+from trtflow.artifacts import Difference, Profile, Profiles, Tensor, Timing, spell_shapes
 from trtflow.measure.budget import BUILT_IN_METRICS
 from trtflow.records.result import Result
 from trtflow.report.ranking import slower
@@ -28,7 +28,9 @@ class Findings:
 
     facts: dict[str, str] = field(default_factory=dict)
     worse: list[str] = field(default_factory=list)
-    gaps: list[tuple[Literal["timing", "range", "same_check"], str]] = field(default_factory=list)
+    gaps: list[tuple[Literal["timing", "range", "same_check", "same_answers"], str]] = field(
+        default_factory=list
+    )
 
     def compare_errors(self, new: Result, old: Result, growth: float, floor: float) -> None:
         assert new.validation and old.validation
@@ -79,6 +81,48 @@ class Findings:
             )
             self.worse.append(f"{name} is {self.facts[name]}{advice}")
 
+    def compare_scores(self, new: Result, old: Result, allowed: float | None) -> bool:
+        """Whether scores on the same samples have judged the two."""
+        assert new.validation and old.validation
+        scores, is_judged = {each.name: each for each in new.validation.scores}, False
+        for was in old.validation.scores:
+            now = scores.get(was.name)
+            if now is None or now.value is None or was.value is None:
+                gap = f"only the baseline has the score {was.name}. Run it with:  validate.score={was.name}"
+                self.gaps.append(("same_check", gap))
+                continue
+            self.facts[was.name] = f"{now.value:.6g}, from {was.value:.6g}"
+            if now.samples != was.samples:
+                self.gaps.append(("same_check", _other_share(was.name, now.samples, was.samples)))
+                continue
+            is_judged = (new.data and new.data.sha256) == (old.data and old.data.sha256)
+            most = next(
+                each for each in (allowed, now.max_drop, was.max_drop, 0) if each is not None
+            )
+            if (drop := round(was.value - now.value, 12)) > most:
+                self.worse.append(
+                    f"{was.name} is {self.facts[was.name]}\n    To allow that:  gate.max_drop={_rounded_up(drop)}"
+                )
+        return is_judged
+
+    def compare_answers(self, difference: Difference, allowed: float) -> None:
+        """For engines of different models."""
+        self.facts["difference from the baseline"] = f"{difference.error:.3g}"
+        for score in difference.scores:
+            self.facts[score.name] = f"{score.value}, from {score.reference:.6g}"
+            if not score.holds:
+                self.worse.append(score.breach("the baseline"))
+        if not difference.scores and difference.error > allowed:
+            worst = max(difference.outputs, key=lambda output: output.error)
+            self.gaps.append(
+                (
+                    "same_answers",
+                    f'it is another model, and its answers differ: by {worst.error:.3g} in "{worst.name}",'
+                    f" on {worst.worst_sample}.\n    To judge the two on labelled samples:  gate.score=accuracy"
+                    f"\n    To allow that much:  gate.max_difference={_rounded_up(worst.error)}",
+                )
+            )
+
     def compare_ranges(self, new: Result, old: Result) -> None:
         inputs = old.model.inputs if old.model else ()
         boxes = [_box(profile, inputs) for profile in new.profiles or ()]
@@ -114,6 +158,13 @@ class Findings:
 
     def _untimed(self, reason: str) -> None:
         self.gaps.append(("timing", f"timings were not compared: {reason}"))
+
+
+def _other_share(score: str, now: int, was: int) -> str:
+    return (
+        f"{score} was measured on {now} samples, and the baseline's on {was}, as calibrating and tuning"
+        f" hold some back. To run both on the same:  gate.score={score}"
+    )
 
 
 def _timings(result: Result) -> dict[str, Timing]:

@@ -15,7 +15,7 @@ from trtflow.graph.facts import Domain, Scale
 from trtflow.samples import synthetic
 from trtflow.samples.between import shapes_between, shapes_with_size
 from trtflow.samples.data import Data, as_input, data_of
-from trtflow.samples.records import Arrays, Record
+from trtflow.samples.records import LABELS, Arrays, Record
 from trtflow.system.errors import TrtflowError
 
 ROLES = ("calibrate", "check", "holdout", "calibrate")
@@ -41,6 +41,8 @@ class Case:
     optional: bool = False
     """If the model refuses it, `fallback` is tried, or it is left out."""
     fallback: "Case | None" = None
+    columns: Arrays = field(default_factory=dict)
+    """For scores: the labels and other columns of its rows."""
 
 
 def batch_axes(inputs: Sequence[Tensor]) -> dict[str, int]:
@@ -84,7 +86,9 @@ class Cases:
         data: Data | None,
         seed: int,
         roles: tuple[str, ...],
+        columns: bool = False,
     ) -> None:
+        self._has_columns = columns
         self.model, self.domains, self.profiles = model, domains, profiles
         self.data, self.seed, self.roles = data, seed, roles
         self.inputs = typed_inputs(model, built)
@@ -190,8 +194,9 @@ class Cases:
 
     def records(self) -> Iterator[Record]:
         """The user's files, with arrays of the inputs' own rank."""
-        for record in self.data.records(self.model, self.profiles) if self.data else ():
-            yield from self._ranked(record)
+        if self.data:
+            for record in self.data.records(self.model, self.profiles, columns=self._has_columns):
+                yield from self._ranked(record)
 
     def _ranked(self, record: Record) -> Iterator[Record]:
         extra = {t.name: record.inputs[t.name].ndim - len(t.shape) for t in self.inputs}
@@ -205,7 +210,8 @@ class Cases:
                     {name: np.asarray(array[row]) for name, array in part.items()}
                     for part in (record.inputs, record.expected)
                 )
-                yield Record(f"{record.label}[{row}]", inputs, expected)
+                columns = {n: np.asarray(a[row]) for n, a in record.columns.items() if a.ndim}
+                yield Record(f"{record.label}[{row}]", inputs, expected, columns=columns)
             return
         inputs, expected = dict(record.inputs), dict(record.expected)
         for tensor in self.inputs:
@@ -221,7 +227,8 @@ class Cases:
         for tensor in self.model.outputs if -1 in extra.values() else ():
             if tensor.name in expected and expected[tensor.name].ndim == len(tensor.shape) - 1:
                 expected[tensor.name] = expected[tensor.name][None]
-        yield replace(record, inputs=inputs, expected=expected)
+        columns = {n: a[None] if -1 in extra.values() else a for n, a in record.columns.items()}
+        yield replace(record, inputs=inputs, expected=expected, columns=columns)
 
     def count(self) -> int:
         return sum(max(self._rows(record), 1) for record in self.records())
@@ -313,7 +320,43 @@ class Cases:
             labels = [
                 record.names[r] if record.names else f"row {r} of {record.label}" for r in rows
             ]
-        return Case(profile, self.shapes_of(inputs), inputs, tuple(labels), expected)
+        columns = self._columns(record, rows) if self._has_columns else {}
+        return Case(
+            profile, self.shapes_of(inputs), inputs, tuple(labels), expected, columns=columns
+        )
+
+    def _columns(self, record: Record, rows: np.ndarray | None) -> Arrays:
+        """What has no row for each sample is left out, but for the labels."""
+        count = self._rows(record)
+        if rows is None or count == 1:  # the whole of a column is then one sample's
+            own = {n: a[0] if a.shape[:1] == (1,) else a for n, a in record.columns.items()}
+            return {n: np.stack([a] * (1 if rows is None else len(rows))) for n, a in own.items()}
+        columns = {n: a[rows] for n, a in record.columns.items() if a.shape[:1] == (count,)}
+        if LABELS in record.columns.keys() - columns.keys():
+            shape = list(record.columns[LABELS].shape)
+            raise TrtflowError(f"data: {record.label} has {count} samples, and labels of {shape}.")
+        return columns
+
+    def few_rows(self, case: Case, first: str, count: int = 2) -> Case:
+        """The sample of that name and the next few, where the model takes any number."""
+        if len(case.rows) < 2:  # a call that must run whole has one label
+            return case
+        rows = sorted(range(len(case.rows)), key=lambda row: case.rows[row] != first)[:count]
+        cut = {name: case.inputs[name].take(rows, axis) for name, axis in self._free_axes.items()}
+        if not cut:
+            return case
+        return replace(case, inputs=case.inputs | cut, rows=tuple(case.rows[row] for row in rows))
+
+    def first_rows(self, inputs: Arrays) -> Arrays:
+        counts = {inputs[name].shape[axis] for name, axis in self._free_axes.items()}
+        labels = tuple(map(str, range(counts.pop()))) if len(counts) == 1 else ()
+        return self.few_rows(Case(0, {}, inputs, labels), "0").inputs
+
+    @property
+    def _free_axes(self) -> dict[str, int]:
+        """The batch axes that take any number of rows."""
+        dynamic = (t for t in self.inputs if t.name in self.axes and t.shape[self.axes[t.name]] < 0)
+        return {tensor.name: self.axes[tensor.name] for tensor in dynamic}
 
 
 def output_axis(inputs: Sequence[Tensor], output: Tensor, shape: Shape, count: int) -> int | None:
@@ -338,6 +381,7 @@ def cases_for(
     building: bool = False,
     calibrating: bool = False,
     calibrated: bool = False,
+    columns: bool = False,
 ) -> Cases:
     """The run's samples: those that calibrate, those that did not, or all.
 
@@ -353,4 +397,4 @@ def cases_for(
     if calibrated:
         roles = tuple(role for role in roles if role != "calibrate")
     domains, data = facts_of(model.path, context).domains, data_of(sampling, model, context)
-    return Cases(model, built, domains, profiles, data, sampling.seed, roles)
+    return Cases(model, built, domains, profiles, data, sampling.seed, roles, columns)

@@ -17,7 +17,7 @@ from trtflow.flow.typed import FUNCTION, locate
 from trtflow.samples.files import tables
 from trtflow.samples.files.choosing import ENDINGS, Chosen, choose_files
 from trtflow.samples.files.reading import Reader
-from trtflow.samples.records import Arrays, Record
+from trtflow.samples.records import LABELS, Arrays, Record, save_arrays
 from trtflow.system import files
 from trtflow.system.errors import TrtflowError, describe, listed
 
@@ -48,14 +48,15 @@ class Data:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
         return _unused(names, model) if len(names) > 1 else []
 
-    def records(self, model: Model, profiles: Profiles) -> Iterator[Record]:
+    def records(self, model: Model, profiles: Profiles, *, columns: bool) -> Iterator[Record]:
+        """With `columns`, a file's other arrays are read too."""
         if self.reader:
             yield from self.reader.records(profiles)
         for source in self.sources:
             is_inside = source.parent.is_relative_to(self.uri)
             label = source.relative_to(self.uri).as_posix() if is_inside else source.name
             try:
-                arrays = _read(source, model, label)
+                arrays = _read(source, model, label, columns)
             except (ValueError, EOFError, OSError, zipfile.BadZipFile) as error:
                 pickled = "pickle" in str(error).lower() or "objects" in str(error)
                 cause = (
@@ -167,17 +168,14 @@ def _spool(target: str, folder: Path) -> Data:
         named = batch if isinstance(batch, Mapping) else {"arr_0": batch}
         arrays = {str(name): np.asarray(array) for name, array in named.items()}
         sources.append(folder / f"sample {number}.npz")
-        with zipfile.ZipFile(sources[-1], "w") as archive:  # np.savez reserves some names
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array, allow_pickle=False)
+        save_arrays(sources[-1], arrays)
         hashes.append(digest(arrays))
     if not sources:
         raise TrtflowError(f"data: {target} gave no samples.")
     return Data(target, digest(hashes), tuple(sources))
 
 
-def _read(source: Path, model: Model, label: str) -> Arrays:
+def _read(source: Path, model: Model, label: str, columns: bool) -> Arrays:
     if source.is_dir():
         return _test_set(source, "input", model.inputs) | _test_set(source, "output", model.outputs)
     if source.suffix.lower() == ".npy":
@@ -189,14 +187,14 @@ def _read(source: Path, model: Model, label: str) -> Arrays:
             if each.filename.endswith(".npy")
         }
         wanted = {tensor.name for tensor in (*model.inputs, *model.outputs)}
-        if not all(tensor.name in members for tensor in model.inputs):
-            wanted = set(members)  # the one unnamed array, or those to list in the error
+        if columns or not all(tensor.name in members for tensor in model.inputs):
+            wanted = set(members)  # also the one unnamed array, or those to list in the error
         _refuse_misspelled(members, model, label)
         return {n: _member(source, archive, each) for n, each in members.items() if n in wanted}
 
 
 def _unused(names: Iterable[str], model: Model) -> list[str]:
-    known = {tensor.name for tensor in (*model.inputs, *model.outputs)} | {"labels"}
+    known = {tensor.name for tensor in (*model.inputs, *model.outputs)} | {LABELS}
     return [name for name in names if name not in known]
 
 
@@ -265,7 +263,8 @@ def _named(label: str, arrays: Arrays, model: Model) -> Record:
     expected = {
         tensor.name: arrays[tensor.name] for tensor in model.outputs if tensor.name in arrays
     }
-    return Record(label, inputs, expected)
+    others = {name: array for name, array in arrays.items() if name not in inputs | expected}
+    return Record(label, inputs, expected, columns=others)
 
 
 def as_input(tensor: Tensor, array: np.ndarray, label: str) -> np.ndarray:

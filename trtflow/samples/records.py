@@ -1,10 +1,13 @@
 """Samples as they are read."""
 
+import zipfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
+LABELS = "labels"
 
 
 @dataclass(frozen=True)
@@ -18,3 +21,11 @@ class Record:
     """Of its rows, where each is a file or a line."""
     columns: Arrays = field(default_factory=dict)
     """Labels, and whatever else the data has for each row."""
+
+
+def save_arrays(path: Path, arrays: Arrays) -> None:
+    """As a .npz. np.savez reserves some names."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

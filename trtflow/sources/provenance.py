@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import TypeVar
 
-from trtflow.artifacts import Context, Model, Origin, Preprocessing
+from trtflow.artifacts import Context, Engine, Model, Origin, Preprocessing
 from trtflow.config.settings import Preprocess, Settings, Sourcing
 from trtflow.records.result import DERIVED, Result
 from trtflow.sources import lookup, mlflow_store
@@ -17,6 +17,25 @@ from trtflow.sources.pytorch.source import kind_of
 from trtflow.system.errors import TrtflowError
 
 T = TypeVar("T")
+
+
+def recalled(
+    reference: str | None, settings: Settings, context: Context, *, other_data: bool
+) -> tuple[Engine, Model, Settings]:
+    """An engine, its model, and the settings with its samples. With `other_data`, `data` may differ."""
+    engine = lookup.find_engine(reference, settings.store, context)
+    manifest, record = engine.manifest, lookup.find_result(str(reference), settings.store, context)
+    settings = as_recorded(settings, manifest.preprocessing)
+    if not settings.seed and manifest.check:
+        settings = replace(settings, seed=manifest.check.seed)
+    elif not settings.seed and record:
+        settings = replace(settings, seed=record.config.get("seed", 0))
+    samples = manifest.check.data if manifest.check else manifest.data
+    if samples and not (other_data and settings.data):
+        data = recorded_data(samples, record, settings.data, settings.sourcing, context)
+        settings = replace(settings, data=data)
+    model = recorded_model(manifest.model, record, settings.model, settings.sourcing, context)
+    return engine, model, settings
 
 
 def as_recorded(settings: Settings, how: Preprocessing | None) -> Settings:

@@ -39,6 +39,10 @@ def convert(
     around: Annotated[
         Literal["fp16", "fp32"] | None, "The precision around int8 or fp8; fp16, or fp32 on a CPU."
     ] = None,
+    calibration: Annotated[
+        Literal["max", "percentile", "entropy"] | None,
+        "How int8 and fp8 ranges follow from `data`: max (the default), percentile or entropy.",
+    ] = None,
     table: Annotated[
         Path | None, "A calibration table of TensorRT's or ONNX Runtime's to use."
     ] = None,
@@ -52,6 +56,7 @@ def convert(
         "fp32": fp32 and asked.name == FP32,
         "fp16": fp16 and asked.name == FP32,
         "fp32_sums": fp32_sums and not asked.can_overflow,
+        "calibration": calibration and not asked.is_quantized,
         "table": table and not asked.is_quantized,
     }
     for name in filter(has_no_effect.get, has_no_effect):
@@ -68,13 +73,15 @@ def convert(
     from trtflow.precision.lowering import Lowering
 
     tables.require_ranges(asked.name, settings.data, table)
+    if calibration and table:
+        raise TrtflowError("convert.table holds the ranges already. Leave out convert.calibration.")
     calibrates = asked.is_quantized and not table
     lowering = Lowering(
         model, network, profiles, settings.sampling, context, scales, calibrates=calibrates
     )
     peaks = None
     if asked.is_quantized:
-        peaks = tables.read(table, native_table) if table else lowering.peaks()
+        peaks = tables.read(table, native_table) if table else lowering.peaks(calibration or "max")
         if network.optimization:
             peaks = tables.under_both_names(peaks, network.optimization.tensors)
         files.write_text(context.folder / tables.FILE, tables.write(peaks))

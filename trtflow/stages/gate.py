@@ -3,9 +3,11 @@ from typing import Annotated
 from pydantic import Field
 
 from trtflow.artifacts import Context, Description, Settings
+from trtflow.measure.budget import ScoreNames
 from trtflow.report import regressions
 from trtflow.report.ranking import NOISE_FLOOR
 from trtflow.sources import lookup
+from trtflow.stages.compare import compare_engines
 from trtflow.system.errors import Rejected, TrtflowError
 
 
@@ -25,6 +27,19 @@ def gate(
     metric_drop: Annotated[
         float | None, Field(ge=0), "How much worse the metric may be; else 1% of the baseline's."
     ] = None,
+    score: Annotated[
+        ScoreNames, "Run both engines, and judge them by these scores; else by those on record."
+    ] = (),
+    max_drop: Annotated[
+        float | None,
+        Field(ge=0),
+        "How far a score may be below the baseline's; else the run's own bound.",
+    ] = None,
+    max_difference: Annotated[
+        float | None,
+        Field(ge=0),
+        "With another model and no score: how far the outputs may differ; else the two tolerances.",
+    ] = None,
     require_timing: Annotated[
         bool, "Fail unless it was timed at the baseline's shapes, on the same device."
     ] = True,
@@ -33,6 +48,9 @@ def gate(
     ),
     require_same_check: Annotated[
         bool, "Fail unless it was checked on the baseline's samples, outputs and metric."
+    ] = True,
+    require_same_answers: Annotated[
+        bool, "With another model, fail unless scores or the engines' outputs show it no worse."
     ] = True,
 ) -> Description:
     """Pass `run` only if it was compared with `baseline` in every way, and is no worse."""
@@ -54,9 +72,31 @@ def gate(
     found = regressions.Findings()
     found.compare_errors(new, old, error_growth, error_floor)
     found.compare_metrics(new, old, metric_drop)
+    is_judged = not score and found.compare_scores(new, old, max_drop)
+    is_other_model = (new.model and new.model.sha256) != (old.model and old.model.sha256)
+    if score or (is_other_model and not is_judged and require_same_answers):
+        bounds = {each.name: each.max_drop for each in new.validation.scores}
+        drops = {name: (bounds.get(name) or 0 if max_drop is None else max_drop) for name in score}
+        try:
+            difference = compare_engines(
+                settings.run, settings.baseline, dict(drops), settings, context, timed=False
+            )
+        except TrtflowError as error:
+            gap = f"the two engines' answers were not compared: {error}"
+            found.gaps.append(("same_answers", gap))
+        else:
+            tolerances = new.validation.tolerance + old.validation.tolerance
+            found.compare_answers(
+                difference, tolerances if max_difference is None else max_difference
+            )
     found.compare_ranges(new, old)
     found.compare_timings(new, old, slowdown)
-    required = {"timing": require_timing, "range": require_range, "same_check": require_same_check}
+    required = {
+        "timing": require_timing,
+        "range": require_range,
+        "same_check": require_same_check,
+        "same_answers": require_same_answers,
+    }
     problems = list(found.worse)
     for kind, gap in found.gaps:
         if required[kind]:

@@ -3,10 +3,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Tensor, spell_shapes
+from trtflow.artifacts import (
+    Context,
+    Model,
+    Network,
+    Profiles,
+    Settings,
+    Tensor,
+    Validation,
+    spell_shapes,
+)
 from trtflow.config.settings import ProfileSettings
+from trtflow.flow.runner import Invocation
 from trtflow.graph.cached import versions
 from trtflow.graph.profiles import Bounds, resolve, spell_bounds
+from trtflow.measure.budget import ACCURACY
 from trtflow.sources.models import DEMO
 from trtflow.sources.pytorch.source import Source, source_of
 from trtflow.system.errors import TrtflowError, listed
@@ -15,7 +26,13 @@ if TYPE_CHECKING:
     from trtflow.samples.cases import Cases
 
 
-def profile(model: Model, network: Network, settings: Settings, context: Context) -> Profiles:
+def profile(
+    model: Model,
+    network: Network,
+    settings: Settings,
+    context: Context,
+    invocation: Invocation | None = None,
+) -> Profiles:
     """Turn `dims`, `shapes` and `profiles` into ranges, and check the graph and the data at them."""
 
     def cases(profiles: Profiles) -> "Cases":
@@ -52,7 +69,8 @@ def profile(model: Model, network: Network, settings: Settings, context: Context
     if chosen:
         context.note(f"ranges that were chosen:  {' '.join(chosen.values())}")
     if settings.data:
-        _check_data(cases(profiles), context)
+        scores = invocation and invocation.stages.setting(Validation, "score")
+        _check_data(cases(profiles), context, uses_all=bool({*(scores or ())} - {ACCURACY}))
     if source and context.data_part != "search":  # the tuning run has done this for its trials
         from trtflow.sources.pytorch import checking
 
@@ -64,7 +82,7 @@ def profile(model: Model, network: Network, settings: Settings, context: Context
     return profiles
 
 
-def _check_data(cases: "Cases", context: Context) -> None:
+def _check_data(cases: "Cases", context: Context, *, uses_all: bool) -> None:
     """Reading every sample now means that bad data costs no build."""
     model, data = cases.model, cases.data
     assert data is not None
@@ -76,7 +94,7 @@ def _check_data(cases: "Cases", context: Context) -> None:
 
     if cut := context.cached((model, data, cases.profiles), read):
         context.warn(f"data: {cut}")
-    if unused := data.unused(model):
+    if not uses_all and (unused := data.unused(model)):
         outputs = listed(tensor.name for tensor in model.outputs)
         context.warn(f"data: not used: {listed(unused)}. Expected outputs are named {outputs}.")
 

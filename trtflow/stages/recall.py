@@ -5,7 +5,7 @@ from trtflow import backends
 from trtflow.artifacts import Context, Engine, Model, Settings
 from trtflow.records.encryption import cipher_for
 from trtflow.records.manifest import copy_engine
-from trtflow.sources import lookup, provenance
+from trtflow.sources import provenance
 from trtflow.sources.models import keep_derived
 from trtflow.system import gpu
 from trtflow.system.errors import TrtflowError
@@ -18,20 +18,10 @@ def recall(
     other_data: Annotated[bool, "Let `data` differ from the samples on record."] = False,
 ) -> tuple[Engine, Model, Settings]:
     """Copy `engine` into this run, and find the model and the samples that it was built from."""
-    given = lookup.find_engine(settings.engine, settings.store, context)
-    manifest = given.manifest
-    record = lookup.find_result(str(settings.engine), settings.store, context)
-    settings = provenance.as_recorded(settings, manifest.preprocessing)
-    if not settings.seed and (manifest.check or record):
-        seed = manifest.check.seed if manifest.check else record and record.config.get("seed")
-        settings = replace(settings, seed=seed or 0)
-    samples = manifest.check.data if manifest.check else manifest.data
-    if samples and not (other_data and settings.data):
-        data = provenance.recorded_data(samples, record, settings.data, settings.sourcing, context)
-        settings = replace(settings, data=data)
-    model = provenance.recorded_model(
-        manifest.model, record, settings.model, settings.sourcing, context
+    given, model, settings = provenance.recalled(
+        settings.engine, settings, context, other_data=other_data
     )
+    manifest = given.manifest
     # What this machine lacks is no fault of the engine's, so it must not leave a failed copy.
     if manifest.sealed and not cipher_for(settings.encryption):
         raise TrtflowError(f"{given.path} is encrypted. Give its key:  encryption.key_file=FILE")

@@ -1,16 +1,18 @@
 import json
 import math
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
 from trtflow import backends
 from trtflow.artifacts import (
     Context,
+    Detector,
     Engine,
     Manifest,
     Model,
@@ -23,9 +25,21 @@ from trtflow.artifacts import (
 from trtflow.config.precisions import FP16, PRECISIONS, precision_named
 from trtflow.flow.stage import prechecked
 from trtflow.graph.cached import content_hash, versions
-from trtflow.measure.budget import BESIDE_A_METRIC, BUILT_IN_METRICS, Budget, metric_function
+from trtflow.measure.budget import (
+    ACCURACY,
+    BESIDE_A_METRIC,
+    BUILT_IN_METRICS,
+    Budget,
+    MaxDrops,
+    ScoreNames,
+    Tolerance,
+    metric_function,
+    paired,
+    split_tolerance,
+    too_few,
+)
 from trtflow.system import gpu
-from trtflow.system.errors import TrtflowError, listed
+from trtflow.system.errors import TrtflowError, listed, unknown
 
 MetricName = Annotated[str, AfterValidator(lambda name: metric_function(name) and name)]
 _COPIES = 8  # of a call's arrays, that generating, running and comparing hold at once
@@ -34,19 +48,65 @@ _COPIES = 8  # of a call's arrays, that generating, running and comparing hold a
 def _check_budget(
     settings: Settings,
     *,
-    tolerance: float | None,
+    tolerance: Any,
     metric: str | None,
     metric_min: float | None,
     metric_max: float | None,
+    score: tuple[str, ...],
+    max_drop: tuple[float, ...],
 ) -> None:
-    is_bounded = metric_min is not None or metric_max is not None
-    if is_bounded and not metric:
+    if (metric_min is not None or metric_max is not None) and not metric:
         raise TrtflowError("a bound needs its metric:  validate.metric=top1")
+    if max_drop and not score:
+        raise TrtflowError("max_drop needs its score:  validate.score=accuracy")
     if metric in BUILT_IN_METRICS and (metric_min or 0) > 1:
         raise TrtflowError(f"{metric} is 1 at most:  validate.metric_min=0.99")
+    if score and not (settings.data or settings.engine):
+        raise TrtflowError("a score needs labelled samples:  data=FILE")
+    asked = Budget(0, metric, metric_min, metric_max, max_drops=paired(score, max_drop))
     has_default = settings.engine or precision_named(settings.precision).tolerance
-    if tolerance is None and not (is_bounded or has_default):
+    if not (tolerance or tolerance == 0 or asked.is_bounded or has_default):
         raise _no_budget(settings.precision)
+
+
+def _check_outputs(
+    model: Model, *, tolerance: Any, detector: str | None, detector_scores: str | None
+) -> None:
+    names = [tensor.name for tensor in model.outputs]
+    for name in (name for name in split_tolerance(tolerance)[1] if name not in names):
+        raise TrtflowError(f"validate.tolerance: {unknown('output', name, names)}")
+    if detector:
+        _scores_of_detector(model, detector_scores)
+
+
+def _scores_of_detector(model: Model, given: str | None) -> str:
+    names = [tensor.name for tensor in model.outputs]
+    if given and given not in names:
+        raise TrtflowError(f"validate.detector_scores: {unknown('output', given, names)}")
+    found = [given] if given else [name for name in names if re.search("logit|score", name, re.I)]
+    if len(found) != 1:
+        raise TrtflowError(
+            f"which of {listed(names)} has the classes' scores?  validate.detector_scores={names[0]}"
+        )
+    return found[0]
+
+
+def _check_labels(
+    model: Model,
+    network: Network,
+    profiles: Profiles,
+    settings: Settings,
+    context: Context,
+    *,
+    score: tuple[str, ...],
+) -> None:
+    if ACCURACY in score:
+        from trtflow.measure.scores import require_labels
+        from trtflow.samples.cases import cases_for
+
+        require_labels(
+            cases_for(model, network.inputs, profiles, settings.sampling, context, columns=True)
+        )
 
 
 def _no_budget(precision: str) -> TrtflowError:
@@ -67,7 +127,7 @@ def _check_memory(network: Network, profiles: Profiles) -> None:
             )
 
 
-@prechecked(_check_budget, _check_memory)
+@prechecked(_check_budget, _check_outputs, _check_memory, _check_labels)
 def validate(
     engine: Engine,
     model: Model,
@@ -76,10 +136,16 @@ def validate(
     context: Context,
     *,
     tolerance: Annotated[
-        float | None,
-        Field(ge=0, allow_inf_nan=False),
-        "Largest error of any output in any sample; 0.005 for fp32, 0.01 for fp16, 0.05 for bf16.",
+        Tolerance,
+        "Largest error in any sample: 0.005 for fp32, 0.01 for fp16, 0.05 for bf16. By output: [boxes:0.05].",
     ] = None,
+    score: Annotated[
+        ScoreNames,
+        "accuracy, module.function(outputs, samples) -> float over the whole set, or a list of them.",
+    ] = (),
+    max_drop: Annotated[
+        MaxDrops, "How far a score may fall below the model's; one for all, or one each."
+    ] = (),
     metric: Annotated[
         MetricName | None, "top1, cosine, or module.function(outputs, reference) -> float."
     ] = None,
@@ -87,21 +153,53 @@ def validate(
     metric_max: Annotated[float | None, "The metric's mean must be at most this."] = None,
     metric_decides: Annotated[
         bool | None,
-        "Let the metric replace the tolerance for what it sees; on for int8, fp8 and tuning with no `tolerance`.",
+        "Let a metric or score replace the tolerance where it can. With no `tolerance`: on for max_drop, int8, fp8, tune.",
     ] = None,
     waive: Annotated[
         tuple[str, ...], "Outputs and If nodes that no input can exercise, to verify without."
     ] = (),
+    detector: Annotated[
+        Literal["softmax", "sigmoid", "none"] | None,
+        "Compare only confident boxes. Their scores' activation: softmax (no object is last), sigmoid or none.",
+    ] = None,
+    detector_scores: Annotated[
+        str | None, "The output with those scores; else the one named like logits or scores."
+    ] = None,
+    min_confidence: Annotated[
+        float, Field(ge=0, le=1), "From this on, in the model or the engine, a box counts."
+    ] = 0.5,
+    keep_evidence: Annotated[
+        bool, "Keep the built graph and the worst call if the engine passes, too."
+    ] = False,
 ) -> Validation:
     """Compare the saved engine with the original model, over the range of every profile."""
     from trtflow.samples.data import data_of
 
     _check_budget(
-        settings, tolerance=tolerance, metric=metric, metric_min=metric_min, metric_max=metric_max
+        settings,
+        tolerance=tolerance,
+        metric=metric,
+        metric_min=metric_min,
+        metric_max=metric_max,
+        score=score,
+        max_drop=max_drop,
     )
-    manifest = engine.manifest
-    asked = Budget(0, metric, metric_min, metric_max, waived=waive)
-    budget = _budget(manifest, asked, tolerance, metric_decides)
+    manifest, (common, own) = engine.manifest, split_tolerance(tolerance)
+    asked = Budget(
+        0,
+        metric,
+        metric_min,
+        metric_max,
+        waived=waive,
+        tolerances=own,
+        max_drops=paired(score, max_drop),
+    )
+    if detector:
+        scores = _scores_of_detector(model, detector_scores)
+        asked = replace(asked, detector=Detector(scores, detector, min_confidence))
+    budget = _budget(manifest, asked, common, metric_decides)
+    if budget.max_drops and not settings.data:
+        raise TrtflowError("a score needs labelled samples:  data=FILE")
     if manifest.check and budget.tolerance > manifest.check.tolerance:
         context.warn(
             f"validate.tolerance is looser than the {manifest.check.tolerance:g} on record."
@@ -115,11 +213,17 @@ def validate(
 
     def check(_: Path) -> Validation:
         from trtflow.measure import checking
+        from trtflow.measure.evidence import Evidence
 
-        return checking.check(engine, model, graph, backend, budget, settings.sampling, context)
+        evidence = None
+        if network and context.data_part != "search":  # tuning looks into its trials itself
+            evidence = Evidence(network, context, not manifest.sealed, keep_evidence)
+        return checking.check(
+            engine, model, graph, backend, budget, settings.sampling, context, evidence
+        )
 
     plugins = settings.tensorrt.plugins
-    if plugins or metric not in (None, *BUILT_IN_METRICS):  # what the user's code reads has no key
+    if plugins or budget.runs_users_code or keep_evidence:  # what the user's code reads has no key
         validation = context.uncached(check)
     else:
         plan = (engine.sha256, manifest.weights, engine.profiles, manifest.precision)
@@ -134,6 +238,8 @@ def validate(
         validation = context.cached((what, model.sha256, samples, budget, libraries), check)
     if metric and not data:
         context.warn(f"{metric} was measured on random inputs, which says little. Give `data`.")
+    for doubt in too_few(validation.scores):
+        context.warn(doubt)
     for reason in _why_unverified(validation, manifest):
         context.warn(f"unverified: {reason}")
     # The same samples may have had another path when this was cached.
@@ -154,7 +260,23 @@ def _budget(
                 "this engine was held to a metric, and a record can't make trtflow run code.\n"
                 f"  Name it again, with its bounds:  validate.metric={recorded.metric}"
             )
-        asked = replace(asked, waived=asked.waived or recorded.waived)
+        scores = {each.name: each.max_drop for each in recorded.scores}
+        if {*scores} - {ACCURACY} and not asked.max_drops:
+            raise TrtflowError(
+                "this engine was held to a score, and a record can't make trtflow run code.\n"
+                f"  Name it again:  'validate.score=[{','.join(scores)}]'"
+            )
+        named = {
+            name: scores.get(name) if most is None else most
+            for name, most in asked.max_drops.items()
+        }
+        asked = replace(
+            asked,
+            waived=asked.waived or recorded.waived,
+            tolerances=(recorded.tolerances if tolerance is None else {}) | asked.tolerances,
+            max_drops=named or scores,
+            detector=asked.detector or recorded.detector,
+        )
         if recorded.metric and recorded.tolerance == 1:  # as 0.1.0 recorded a deciding metric
             decides = True
         else:
@@ -162,9 +284,14 @@ def _budget(
     if tolerance is not None:
         default, decides = tolerance, False
     elif default is None:
-        if asked.metric_min is None and asked.metric_max is None:
+        if {tensor.name for tensor in manifest.outputs} <= asked.tolerances.keys():
+            default = max(asked.tolerances.values())
+        elif asked.is_bounded:
+            default, decides = BESIDE_A_METRIC, True
+        else:
             raise _no_budget(manifest.precision)
-        default, decides = BESIDE_A_METRIC, True
+    elif not recorded and any(most is not None for most in asked.max_drops.values()):
+        decides = True
     decides = decides if metric_decides is None else metric_decides
     return replace(asked, tolerance=default, metric_decides=decides)
 

@@ -67,6 +67,13 @@ def _metrics(result: Result) -> Iterator[tuple[str, Any]]:
         for output in validation.outputs:
             for figure in ("error", "relative_l2", "max_abs", "cosine"):
                 yield f"validation.{output.name}.{figure}", getattr(output, figure)
+    compared = result.validation or result.difference
+    for score in compared.scores if compared else ():
+        figures = {"value": score.value, "reference": score.reference, "drop": score.drop}
+        figures |= dict(zip(("drop_low", "drop_high"), score.interval or (), strict=False))
+        yield from flatten(figures, f"score.{score.name}.")
+    if difference := result.difference:
+        yield from ((f"difference.{output.name}", output.error) for output in difference.outputs)
     if benchmark := result.benchmark:
         yield from _point(benchmark.main, "")
         for point in benchmark.points:

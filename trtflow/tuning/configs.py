@@ -18,6 +18,7 @@ from trtflow.entry.yaml_files import Tree, merge
 from trtflow.flow.runner import Invocation, Revision
 from trtflow.flow.wiring import Pipeline
 from trtflow.graph.profiles import spell_profile
+from trtflow.measure.budget import split_tolerance
 from trtflow.system.errors import TrtflowError
 from trtflow.tuning.space import Candidate, Target, one_shape_profiles
 
@@ -60,10 +61,12 @@ class Configs:
     def _one_budget(self) -> Tree:
         """For every precision."""
         asked = self._validator.settings
-        if asked.get("tolerance") is not None:
+        common, own = split_tolerance(asked.get("tolerance"))
+        if common is not None:
             return {}
-        budget: Tree = {"tolerance": TOLERANCE}
-        is_bounded = asked.get("metric_min") is not None or asked.get("metric_max") is not None
+        budget: Tree = {"tolerance": [*asked["tolerance"], str(TOLERANCE)] if own else TOLERANCE}
+        bounds = (asked.get("metric_min"), asked.get("metric_max"), *asked.get("max_drop", ()))
+        is_bounded = any(bound is not None for bound in bounds)
         if is_bounded and asked.get("metric_decides") is None:
             budget["metric_decides"] = True
         return self.stages.placed(Validation, budget)
@@ -81,6 +84,8 @@ class Configs:
         conversion: Tree = {pin: [*(self.stages.setting(Network, pin) or ()), *candidate.kept]}
         if candidate.fp32_sums:
             conversion["fp32_sums"] = True
+        if candidate.calibration:
+            conversion["calibration"] = candidate.calibration
         if candidate.rewrites is not None:
             conversion["rewrites"] = list(candidate.rewrites)
         shapes = {"shapes": [spell_shapes(target.shapes) for target in self._targets]}

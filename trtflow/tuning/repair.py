@@ -11,17 +11,19 @@ from dataclasses import replace
 from trtflow.artifacts import Context, Model, Network, Profiles
 from trtflow.config.settings import Sampling
 from trtflow.graph.facts import WEIGHTED
+from trtflow.measure.budget import worst_output
+from trtflow.measure.detections import counted
 from trtflow.measure.errors import Tally
 from trtflow.measure.validation import add_outputs
 from trtflow.precision import tables
 from trtflow.precision.sensitivity import MixedPrecisionModel
-from trtflow.samples.cases import Case, cases_for
+from trtflow.samples.cases import cases_for
 from trtflow.system.worker import cores
 from trtflow.tuning.blame import Group, blame
 from trtflow.tuning.space import Candidate
 from trtflow.tuning.trials import Trial
 
-_FEWEST_MEASUREMENTS, _SECONDS, _ROWS = 24, 12.0, 2
+_FEWEST_MEASUREMENTS, _SECONDS = 24, 12.0
 # On an H100, keeping a BERT's product in fp32 costs the time of about this many of its other nodes.
 _PRODUCT_COST = 30
 # Of the error that should just pass, since the CPU's is not quite the engine's.
@@ -45,36 +47,27 @@ class Repair:
             result.conversion.quantized,
             tables.read(table) if table.exists() else {},
         )
-        as_a_trial = replace(context, data_part="search")
+        seen_by_it = replace(context, data_part=result.config.get("data_part", "all"))
         self._cases = cases_for(
-            model, network.inputs, Profiles(result.profiles), sampling, as_a_trial
+            model, network.inputs, Profiles(result.profiles), sampling, seen_by_it
         )
-        worst = max(result.validation.outputs, key=lambda output: output.error).worst_sample
+        self._detector = result.validation.detector
+        worst = worst_output(result.validation).worst_sample
         first = next(iter(self._cases))
         every = itertools.chain(self._cases, self._cases.between())
         found = next((case for case in every if worst in case.rows), first)
-        self._samples = [self._few_rows(found, worst)]
+        self._samples = [self._cases.few_rows(found, worst)]
         if first.rows != found.rows:
-            self._samples.append(self._few_rows(first, worst))
+            self._samples.append(self._cases.few_rows(first, worst))
         self._right = [self._mixed(case.inputs, ()) for case in self._samples]
         self._error = functools.cache(self._measure)
         self._order = self._ordered()
 
-    def _few_rows(self, case: Case, worst: str) -> Case:
-        axes = self._cases.axes
-        dynamic = [
-            t.name for t in self._cases.inputs if t.name in axes and t.shape[axes[t.name]] < 0
-        ]
-        if not dynamic or len(case.rows) <= _ROWS:  # a call that must run whole has one label
-            return case
-        rows = sorted(range(len(case.rows)), key=lambda row: case.rows[row] != worst)[:_ROWS]
-        cut = {name: case.inputs[name].take(rows, axes[name]) for name in dynamic}
-        return replace(case, inputs=case.inputs | cut, rows=tuple(case.rows[row] for row in rows))
-
     def _measure(self, low: Group) -> float:
         tallies = [Tally(tensor.name) for tensor in self._cases.model.outputs]
         for case, right in zip(self._samples, self._right, strict=True):
-            add_outputs(tallies, self._cases, case, self._mixed(case.inputs, set(low)), right)
+            sides = counted(self._detector, self._mixed(case.inputs, set(low)), right)
+            add_outputs(tallies, self._cases, case, *sides)
         return max(tally.result(by_variation=False).error for tally in tallies)
 
     def _errors(self, groups: Sequence[Group]) -> list[float]:
@@ -95,10 +88,11 @@ class Repair:
 
     def candidates(self, missed: Trial) -> list[Candidate]:
         """The trial with more nodes kept: as many as its measured error asks for, and some more."""
-        assert missed.result.validation
-        tolerance, now = missed.result.validation.tolerance, len(missed.candidate.kept)
-        outputs = missed.result.validation.outputs
-        error = max((each.error for each in outputs if not each.by_metric), default=0.0)
+        validation = missed.result.validation
+        assert validation
+        tolerance, now = validation.tolerance, len(missed.candidate.kept)
+        bounded = (output for output in validation.outputs if not output.by_metric)
+        error = max(map(validation.on_one_scale, bounded), default=0.0)
         # A missed metric says nothing of how far the error must fall.
         allowed = self._error(self._order[now:]) * (tolerance / error if error > tolerance else 0.8)
         # At first, the engine may add error of its own, which fp32 sums then take out.

@@ -12,6 +12,7 @@ from trtflow.tuning.space import Candidate
 from trtflow.tuning.trials import Trial, Trials
 
 _RETRIES = 2
+_CALIBRATIONS = ("percentile", "entropy")  # fp8 is as exact near zero as at its peak
 _WORTH_A_TRIAL = 0.97  # of another score
 
 
@@ -26,10 +27,12 @@ class Search:
         screens: bool,
         may_drop_tf32: bool,
         may_widen_sums: bool,
+        may_calibrate: bool,
     ) -> None:
         self._trials, self._repair = trials, repair
         self._variations, self._rewrites, self._screens = variations, rewrites, screens
         self._may_drop_tf32, self._may_widen_sums = may_drop_tf32, may_widen_sums
+        self._may_calibrate = may_calibrate
         self.repairs: dict[str, Repair] = {}
 
     @property
@@ -122,6 +125,12 @@ class Search:
         if trial.candidate.precision == FP32:
             self._trials.run(self._more_exact(trial.candidate))
             return
+        if self._may_calibrate and precision_named(trial.candidate.precision).is_integer:
+            others = [replace(trial.candidate, calibration=name) for name in _CALIBRATIONS]
+            tried = self._trials.run(others)
+            if any(each.passed for each in tried):
+                return
+            trial = min([trial, *(t for t in tried if t.missed_budget)], key=lambda t: t.error)
         if (repair := self._repair(trial)) is None:
             return
         self.repairs[trial.candidate.precision] = repair

@@ -42,6 +42,7 @@ class Candidate:
     """None for the default ones."""
     left_out: tuple[str, ...] = ()
     """The rewrites that match the model and are not among those, for its name."""
+    calibration: str | None = None
 
     @property
     def name(self) -> str:
@@ -53,6 +54,8 @@ class Candidate:
         elif self.rewrites:
             but = f" but {' and '.join(self.left_out)}" if self.left_out else ""
             parts.append(f"all rewrites{but}")
+        if self.calibration:
+            parts.append(f"{self.calibration} calibration")
         if self.fp32_sums:
             parts.append("fp32 sums")
         if self.kept:

@@ -126,6 +126,7 @@ def tune(
         screens=screens,
         may_drop_tf32=backend.can_drop_tf32 and is_left_open(Plan, "tf32"),
         may_widen_sums=has_products and stages.setting(Network, "fp32_sums") is False,
+        may_calibrate=is_left_open(Network, "calibration") and is_left_open(Network, "table"),
     )
     winner: summary.Winner | None = None
     asked = summary.question(model, configs.budget, objective)

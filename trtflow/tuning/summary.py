@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trtflow.artifacts import Context, Description, Model, Validation, spell_shapes
+from trtflow.measure.budget import paired, split_tolerance
 from trtflow.records.result import Result
 from trtflow.report import files as report_files
 from trtflow.report.ranking import rank_by_score, slower
@@ -35,7 +36,8 @@ class Winner:
 def accuracy(validation: Validation) -> str:
     value = validation.metric_value
     metric = "" if value is None else f", {validation.metric} {apart_from(1, value, 6)}"
-    return f"error {apart_from(validation.tolerance, validation.error, 3)}{metric}"
+    scores = "".join(f", {each.name} drops by {each.drop:.3g}" for each in validation.scores)
+    return f"error {apart_from(validation.tolerance, validation.error, 3)}{metric}{scores}"
 
 
 def _why_not(trial: Trial) -> str:
@@ -91,8 +93,14 @@ def question(model: Model, budget: Mapping[str, Any], objective: Objective) -> d
         for key, end in (("metric_min", "least"), ("metric_max", "most"))
         if budget.get(key) is not None
     ]
-    if budget.get("tolerance") is not None and not budget.get("metric_decides"):
-        bounds.insert(0, f"an error of {budget['tolerance']:.15g} at most")
+    drops = paired(budget.get("score", ()), budget.get("max_drop", ()))
+    bounds += [
+        f"a drop in {n} of {most:.15g} at most" for n, most in drops.items() if most is not None
+    ]
+    common, own = split_tolerance(budget.get("tolerance"))
+    if common is not None and not budget.get("metric_decides"):
+        bounds.insert(0, f"an error of {common:.15g} at most")
+    bounds += [f"an error of {most:.15g} at most in {name}" for name, most in own.items()]
     limits = {"memory": objective.max_memory, "size": objective.max_size}
     bounds += [f"{most:,} bytes of {name} at most" for name, most in limits.items() if most]
     measure = "time a sample" if objective.kind == "throughput" else "geometric mean of the time"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trtflow.artifacts import Medium
+from trtflow.samples.records import LABELS
 
 ENDINGS: dict[str, Medium] = {
     **dict.fromkeys(
@@ -16,7 +17,6 @@ ENDINGS: dict[str, Medium] = {
     ),
     **dict.fromkeys((".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"), "sound"),
 }
-LABELS = "labels"
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,8 @@ def apply(processor: Any, sample: Any) -> Arrays:
     """A batch of one, from a Pillow image or from the samples of a sound."""
     options = {"sampling_rate": processor.sampling_rate} if isinstance(sample, np.ndarray) else {}
     arrays = {name: np.asarray(value) for name, value in processor(sample, **options).items()}
-    return {name: array for name, array in arrays.items() if array.dtype.kind in "fiub"}
+    names = sorted(arrays, key=lambda name: "mask" in name)  # the image or the sound comes first
+    return {name: arrays[name] for name in names if arrays[name].dtype.kind in "fiub"}
 
 
 def examine(folder: Path, sha256: str, medium: Medium, trust_remote_code: bool) -> Processor:

@@ -9,10 +9,10 @@ import numpy as np
 
 from trtflow.artifacts import Context, Model, Profiles
 from trtflow.graph.cached import versions
-from trtflow.samples.files.choosing import LABELS, Chosen, Item
+from trtflow.samples.files.choosing import Chosen, Item
 from trtflow.samples.files.decoding import Decoded
 from trtflow.samples.files.tokens import Tokens
-from trtflow.samples.records import Arrays, Record
+from trtflow.samples.records import LABELS, Arrays, Record
 from trtflow.system import extras
 from trtflow.system.errors import TrtflowError
 

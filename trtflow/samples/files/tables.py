@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from trtflow.config.settings import Preprocess
-from trtflow.samples.files.choosing import LABELS, Chosen, Item, evenly
+from trtflow.samples.files.choosing import Chosen, Item, evenly
+from trtflow.samples.records import LABELS
 from trtflow.system.errors import TrtflowError, listed, unknown
 
 ENDINGS = (".txt", ".csv", ".tsv", ".jsonl")

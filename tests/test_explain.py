@@ -1,0 +1,150 @@
+import os
+import shlex
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from test_scores import swapped
+
+import graphs
+import trtflow
+from conftest import refused, run
+from graphs import noise
+from trtflow.artifacts import Conversion, KeptNode, Layer
+from trtflow.explaining.modules import modules_of, time_by_module
+
+CPU = ["backend=onnxruntime", "+dims.batch=[1,4,8]"]
+
+
+def failed(*words):
+    with pytest.raises(trtflow.RunFailed) as caught:
+        run(*words)
+    assert caught.value.result.error.stage == "validate"
+    return caught.value.result
+
+
+def explained(result, *words):
+    return run("pipeline=explain", f"run={result.folder}", *words)
+
+
+def around(middle, **weights):
+    text = f"(float[batch,16] x) => (float[batch,16] y) {{ h = MatMul(x, w)\n {middle}\n y = MatMul(m, w) }}"
+    return graphs.write(text, w=noise(16, 16, scale=0.25), **weights)
+
+
+def test_a_failure_names_the_node_that_overflows_and_keeps_the_evidence():
+    np.savez("d.npz", x=noise(8, 16) * np.float32([[1]] * 5 + [[3000]] + [[1]] * 2))
+    words = [around("big = Mul(h, k)\n m = Div(big, k)", k=100.0), *CPU, "data=d.npz"]
+    words += ["precision=fp16", "convert.fp16=[to_big,to_m]"]
+    result = failed(*words)
+    assert '"to_big" (Mul) overflows' in result.error.message
+    assert np.abs(np.load(result.folder / "evidence/sample.npz")["x"][0]).max() > 1000
+    assert onnx.load(result.folder / "evidence/graph.onnx").graph.node[0].op_type == "Cast"
+    found = explained(result).explanation
+    assert (found.cause, found.suspects[0].node) == ("overflow", "to_big")
+    assert run(*words, *found.override).status == "verified"
+    Path("key").write_text("k" * 32)
+    sealed = failed(*words, "encryption.key_file=key")
+    assert "overflows" in sealed.error.message and not (sealed.folder / "evidence").exists()
+    assert "without encryption" in refused("pipeline=explain", f"run={sealed.folder}")
+
+
+def test_rounding_is_traced_and_the_override_passes_when_pasted():
+    words = [around("up = Add(h, k)\n m = Sub(up, k)", k=300.0), *CPU, "precision=fp16"]
+    result = explained(failed(*words))
+    assert result.explanation.cause == "rounding"
+    assert run(*words, *shlex.split(result.description.facts["override"])).status == "verified"
+    assert run(*shlex.split(result.description.facts["to build that"])).status == "verified"
+    assert result.explanation.override == ('convert.fp32=["to_up","to_m"]',)
+
+
+def test_quantization_is_told_from_rounding():
+    np.savez("d.npz", x=noise(16, 16))
+    words = [around("m = Exp(h)"), *CPU, "data=d.npz", "precision=int8", "validate.tolerance=0.012"]
+    found = explained(failed(*words)).explanation
+    assert found.cause == "quantization" and "to_h" in [each.node for each in found.suspects]
+    assert run(*words, *found.override).status == "verified"
+
+
+def test_a_stage_that_changed_the_graph_is_found_at_its_node():
+    around("m = Sigmoid(h)")
+    wrong = swapped(onnx.printer.to_text(onnx.load("m.onnx").graph).split(" ", 1)[1])
+    said = failed(around("m = Tanh(h)"), *CPU, *wrong).error.message
+    assert '"to_m" (Tanh) takes it from 0 to' in said and "by rewriting" in said
+
+
+FAULTY = """
+import onnx
+from trtflow.backends.onnxruntime import OnnxRuntime
+class Faulty(OnnxRuntime):
+    name = "faulty"
+    @property
+    def library(self):
+        return type(super().library)("faulty", "1")
+    def build(self, path, profiles, options, folder, context):
+        model = onnx.load(path)
+        operators = {node.op_type for node in model.graph.node}
+        for node in model.graph.node:
+            if node.op_type == "Trilu" and %r <= operators:
+                node.attribute.append(onnx.helper.make_attribute("upper", 0))
+        onnx.save(model, path := context.cache.new_folder() / "m.onnx")
+        return super().build(path, profiles, options, folder, context)
+"""
+
+
+def planted(blocks):
+    """A model with three nodes a block, and a Trilu two thirds of the way in."""
+    block = "t{0} = Tanh(x{0})\n s{0} = Mul(t{0}, k)\n x{1} = Add(x{0}, s{0})"
+    steps, at = [block.format(n, n + 1) for n in range(blocks)], 2 * blocks // 3
+    steps[at] = f"wave = Sin(x{at})\n cut = Trilu(wave)\n x{at + 1} = Sub(x{at}, cut)"
+    head = f"(float[batch,4,4] x0) => (float[batch,4,4] x{blocks})"
+    return graphs.write(head + "{" + "\n".join(steps) + "}", k=0.01)
+
+
+@pytest.mark.parametrize(("blocks", "beside", "size"), [(70, set(), 1), (4, {"Sin"}, 3)])
+def test_a_librarys_fault_is_bisected_down_to_a_bug_report(blocks, beside, size):
+    Path("faults.py").write_text(FAULTY % beside)
+    Path("faults-1.dist-info").mkdir()
+    Path("faults-1.dist-info/METADATA").write_text("Name: faults\nVersion: 1\n")
+    Path("faults-1.dist-info/entry_points.txt").write_text(
+        "[trtflow.backends]\nfaulty = faults:Faulty"
+    )
+    trtflow.backends.named.cache_clear()
+    result = failed(planted(blocks), "+dims.batch=2", "backend=faulty")
+    assert "the library's kernels" in result.error.message
+    result = explained(result)
+    (node,) = result.explanation.suspects
+    assert (node.node, node.cause) == ("to_cut", "library")
+    assert int(result.description.facts["node"].split()[-2]) <= 10
+    os.chdir(result.folder / "bug-report")
+    assert len(onnx.load("graph.onnx").graph.node) == size
+    assert "does not match" in refused("config=config.yaml")
+
+
+def test_a_run_that_passed_gets_its_page_with_names_as_text():
+    model = onnx.load(around("m = Tanh(h)").partition("=")[2])
+    model.graph.node[1].name = "<script>x</script>"
+    onnx.save(model, "m.onnx")
+    result = explained(run("model=m.onnx", *CPU, "precision=fp16"))
+    assert result.explanation.cause is None
+    assert [1e-5 < node.error < 0.01 for node in result.explanation.nodes] == [True] * 3
+    page = (result.folder / "report.html").read_text()
+    assert page.count("<rect") == 3 and "<script>" not in page and "&lt;script&gt;x" in page
+
+
+def test_time_goes_to_the_models_own_modules():
+    model = onnx.load(around("m = Tanh(h)").partition("=")[2])
+    first, _, last = model.graph.node
+    first.name = "/blocks.0/fc/MatMul"
+    scopes = "['', 'model', 'model.blocks.1', 'model.blocks.1.fc', 'linear']"
+    last.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=scopes)
+    onnx.save(model, "m.onnx")
+    layers = [Layer("a", (first.name, "to_m"), 4), Layer("b", ("to_y",), 3), Layer("c", (), 1)]
+    conversion = Conversion({}, {}, (KeptNode("to_y", "pinned"),), "real")
+    times = time_by_module(layers, modules_of(Path("m.onnx")), "fp16", conversion)
+    assert [(each.module, each.ms, each.precisions) for each in times[:2]] == [
+        ("blocks.*.fc", 5, ("fp16", "fp32")),
+        ("Tanh", 2, ("fp16",)),
+    ]
+    assert sum(each.ms for each in times) == 8

@@ -1,0 +1,1 @@
+"""`pipeline=explain`: why a run failed, what makes it pass, and where its time goes."""

@@ -1,0 +1,73 @@
+"""What a failed validation keeps, and what it says of the cause."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtflow.artifacts import Context, Network, OutputError
+from trtflow.graph.cached import facts_of
+from trtflow.records.result import EVIDENCE_GRAPH, EVIDENCE_SAMPLE
+from trtflow.samples.cases import Case, Cases
+from trtflow.samples.records import save_arrays
+from trtflow.system import files
+from trtflow.system.errors import TrtflowError
+
+_QUICK_BYTES = 2**30  # a larger model takes more than a few seconds to trace
+
+
+@dataclass(frozen=True)
+class Evidence:
+    network: Network
+    context: Context
+    may_keep: bool
+    """Not beside an encrypted engine."""
+    always: bool
+    """Whether to keep it when the engine passes, too."""
+
+    def keep(self, cases: Cases, case: Case, sample: str) -> None:
+        """The sample of that name comes first in the call."""
+        if not self.may_keep:
+            return
+        source, target = self.network.path, self.context.folder / EVIDENCE_GRAPH
+        # The user may write to their own files later.
+        is_ours = source.is_relative_to(self.context.cache.scratch)
+        weights = {name: source.parent / name for name in facts_of(source, self.context).weights}
+        for name, path in ({target.name: source} | weights).items():
+            (target.parent / name).unlink(missing_ok=True)
+            (files.link if is_ours else files.copy)(path, target.parent / name)
+        # The whole call, since a library's fault may show only at its shapes.
+        whole = cases.few_rows(case, sample, len(case.rows))
+        save_arrays(self.context.folder / EVIDENCE_SAMPLE, whole.inputs)
+
+    def causes(
+        self, cases: Cases, case: Case, worst: OutputError, *, engine_ran: bool
+    ) -> list[str]:
+        """Lines for the error. The failure stands without them, so they raise nothing."""
+        from trtflow.measure import tracing
+
+        command = shlex.join(["pipeline=explain", f"run={self.context.folder}"])
+        advice = f"For an override that passes, or the node at fault:  {command}"
+        more = [advice] if self.may_keep else []
+        if _bytes_of(cases.model.path, self.context) > _QUICK_BYTES:
+            return more
+        self.context.progress("finding the cause")
+        inputs = cases.few_rows(case, worst.worst_sample).inputs
+        try:
+            trace = tracing.trace(
+                cases.model.path, self.network.path, inputs, self.network.conversion, self.context
+            )
+        except TrtflowError:
+            return more
+        if engine_ran and not trace.explains(worst):
+            own = trace.error_of(worst.name).relative_l2
+            return [
+                f"On a CPU, the graph that was built has an error of only {own:.2g} there, so the"
+                " cause is in the library's kernels.",
+                *more,
+            ]
+        lines = [f"  {tracing.in_words(node)}" for node in trace.suspects]
+        return [*(["Where the error comes in:"] if lines else []), *lines, *more]
+
+
+def _bytes_of(graph: Path, context: Context) -> int:
+    return graph.stat().st_size + sum(facts_of(graph, context).weights.values())

@@ -1,0 +1,126 @@
+"""Where a built graph parts from its model, node by node, on the CPU."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trtflow.artifacts import Cause, Context, Conversion, NodeError, OutputError
+from trtflow.config.precisions import FP32
+from trtflow.graph import io, taps
+from trtflow.graph.cached import facts_of
+from trtflow.graph.rounding import with_rounding
+from trtflow.graph.shapes import infer_types
+from trtflow.measure.errors import Tally
+from trtflow.samples.records import Arrays
+
+_SMALLEST = float(np.finfo(np.float16).tiny)
+_MASKED = -1e8  # a score that is this low stands for minus infinity, in any type
+_MOST_NAMED = 5
+_OWN_ERROR = 4  # an engine that is this much worse than its graph adds error of its own
+
+
+@dataclass(frozen=True)
+class Trace:
+    nodes: tuple[NodeError, ...]
+    """The model's, in order, but for those whose results the built graph does not have."""
+    got: Arrays
+    right: Arrays
+
+    @property
+    def suspects(self) -> tuple[NodeError, ...]:
+        """Those that add most. What follows an overflow or a gross error says nothing more."""
+        gross = next(
+            (at for at, node in enumerate(self.nodes) if node.error > 0.5), len(self.nodes)
+        )
+        worst = sorted(self.nodes[: gross + 1], key=lambda node: -node.added)[:_MOST_NAMED]
+        return tuple(node for node in worst if node.added > max(worst[0].added / 10, 1e-6))
+
+    def error_of(self, output: str) -> OutputError:
+        tally, right = Tally(output), self.right[output]
+        rows = len(right) if right.ndim > 1 else 1
+        tally.add(self.got[output], right, 0 if right.ndim > 1 else None, ["the sample"] * rows)
+        return tally.result(by_variation=False)
+
+    def explains(self, engine: OutputError) -> bool:
+        """Whether the graph on the CPU is about as wrong as the engine was."""
+        own = self.error_of(engine.name)
+        if engine.problem and engine.relative_l2 < engine.error:  # a NaN, or another shape
+            return bool(own.problem)
+        if engine.basis == "in one value":
+            return own.max_abs * _OWN_ERROR > engine.max_abs
+        return bool(own.problem) or own.relative_l2 * _OWN_ERROR > engine.relative_l2
+
+
+def trace(
+    model: Path, built: Path, inputs: Arrays, conversion: Conversion | None, context: Context
+) -> Trace:
+    """Tensors are matched by name: converting and rewriting keep those whose values they keep."""
+    original, rounded = (
+        io.at_least_opset(each, 13) for each in (io.load(model), with_rounding(built))
+    )
+    for each in (original, rounded):
+        infer_types(each)
+    shared = [
+        name
+        for name in taps.float_results(original.graph)
+        if name in taps.float_results(rounded.graph)
+    ]
+    nodes = list(original.graph)
+    right, right_taps = taps.tap(original, shared, inputs, context.cache.new_folder())
+    got, got_taps = taps.tap(rounded, shared, inputs, context.cache.new_folder())
+    is_lowered = facts_of(built, context).precision != FP32
+    quantized = conversion.quantized if conversion else ()
+    states: dict[object, tuple[float, Cause]] = {}
+    exact: tuple[float, Cause] = (0.0, "rounding" if is_lowered else "rewriting")
+    found = []
+    for node in nodes:
+        state = max([exact, *(states.get(value.name, exact) for value in node.inputs if value)])
+        names = [value.name for value in node.outputs]
+        pairs = [(got_taps[n], right_taps[n]) for n in names if n in right_taps]
+        if pairs := [(one, other) for one, other in pairs if one.shape == other.shape]:
+            error, given = max(_error(*pair) for pair in pairs), state[0]
+            added = math.sqrt(max(error**2 - given**2, 0))  # independent errors add as squares
+            # Without a cause of its own, a node magnifies what its inputs came with.
+            state = (error, _own_cause(str(node.name), pairs, quantized) or state[1])
+            found.append(NodeError(str(node.name), node.op_type, error, added, state[1]))
+        states |= dict.fromkeys(names, state)
+    return Trace(tuple(found), got, right)
+
+
+def _overflows(got: taps.Tap, right: taps.Tap) -> bool:
+    return right.is_finite and not got.is_finite and not (right.values < _MASKED).any()
+
+
+def _error(got: taps.Tap, right: taps.Tap) -> float:
+    """The relative L2 error, which is 1 at most."""
+    counts = np.isfinite(right.values) & (right.values > _MASKED)
+    one, other = (tap.values[counts].astype(np.float64) for tap in (got, right))
+    if _overflows(got, right) or not np.isfinite(one).all():
+        return 1.0
+    miss = float(np.linalg.norm(one - other))
+    return min(miss / (float(np.linalg.norm(other)) or miss), 1.0) if miss else 0.0
+
+
+def _own_cause(
+    name: str, pairs: Sequence[tuple[taps.Tap, taps.Tap]], quantized: Collection[str]
+) -> Cause | None:
+    if any(_overflows(*pair) for pair in pairs):
+        return "overflow"
+    if name in quantized:
+        return "quantization"
+    return (
+        "underflow"
+        if all(0 < r.peak < _SMALLEST for _, r in pairs)
+        and any(_error(*pair) > 0.01 for pair in pairs)
+        else None
+    )
+
+
+def in_words(node: NodeError) -> str:
+    if node.cause == "overflow" and node.added:
+        return f'"{node.node}" ({node.operator}) overflows'
+    before = math.sqrt(max(node.error**2 - node.added**2, 0))
+    return f'"{node.node}" ({node.operator}) takes it from {before:.2g} to {node.error:.2g}, by {node.cause}'
