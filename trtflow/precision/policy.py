@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from trtflow.graph.facts import Seen
 from trtflow.graph.nodes import SHAPE_ONLY, constant, floats, walk
-from trtflow.precision import patterns
+from trtflow.precision import patterns, positions
 
 # A quarter of fp16's largest number, since real inputs go further than samples do.
 LARGEST = 16_000.0
@@ -22,7 +22,6 @@ _SENSITIVE = {
     "LpNormalization": "a normalization that squares its input",
     "LRN": "a normalization that squares its input",
     "MeanVarianceNormalization": "a normalization that squares its input",
-    "RoiAlign": "takes coordinates",
     "NonMaxSuppression": "takes coordinates",
     "Loop": "a loop, whose values can't be measured",
     "Scan": "a loop, whose values can't be measured",
@@ -43,6 +42,8 @@ def keep_in_fp32(
         ("part of a normalization", patterns.normalizations(nodes)),
         ("guards a division with a tiny constant", patterns.guarded_divisions(nodes, SMALLEST)),
         ("arithmetic on sizes, positions or masks", patterns.index_arithmetic(nodes)),
+        ("computes or takes coordinates", positions.coordinates(nodes)),
+        ("computes or takes a phase", positions.phases(nodes, seen or {})),
     ):
         for node in found:
             kept.setdefault(node, reason)

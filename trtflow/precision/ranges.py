@@ -18,6 +18,8 @@ def measure(
 ) -> dict[str, Seen]:
     """By the names of `io.load`. Tensors in a branch that no sample takes are absent."""
     tapped, names = _save_tapped(path, scratch)
+    if not names:
+        return {}
     session = Session(tapped, optimize=False)
     seen: dict[str, Seen] = {}
     for sample, is_worst_case in samples:
