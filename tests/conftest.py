@@ -11,6 +11,7 @@ import pytest
 from hypothesis import settings
 
 import trtflow
+from advice import require_progress
 from trtflow.sources import mlflow_store
 from trtflow.system import files, gpu
 from trtflow.system.timing_lock import TimingLock
@@ -61,11 +62,13 @@ def work(tmp_path, monkeypatch):
 
 def run(*overrides):
     """An untracked run that skips the benchmark, unless the overrides say otherwise."""
+    return trtflow.run(_quick(overrides), quiet=True)
+
+
+def _quick(overrides):
     words = [str(word) for word in overrides]
     plain = not any(word.startswith(("pipeline=", "benchmark.", "config=")) for word in words)
-    return trtflow.run(
-        ["tracking.enabled=false", *["~stages.benchmark"] * plain, *words], quiet=True
-    )
+    return ["tracking.enabled=false", *["~stages.benchmark"] * plain, *words]
 
 
 @pytest.fixture(params=["onnxruntime", pytest.param("tensorrt", marks=pytest.mark.gpu)])
@@ -75,11 +78,13 @@ def build(request):
 
 
 def refused(*overrides):
+    """The message of a run that must fail. Any override that it prints must lead further."""
     with pytest.raises(trtflow.TrtflowError) as caught:
         run(*overrides)
     if result := getattr(caught.value, "result", None):
         assert result.status == "failed"
         assert not (result.folder / "model.engine").exists()
+    require_progress(_quick(overrides), caught.value)
     return str(caught.value)
 
 

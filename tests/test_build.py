@@ -80,7 +80,7 @@ def test_every_unsupported_node_is_named_at_once():
         f = Cast<to=1>(t)
         c = lab.Mystery(x) }""")
     message = refused(model)
-    assert all(f"to_{name} " in message for name in "dtc") and "partition.enabled=true" in message
+    assert all(f"to_{name} " in message for name in "dtc") and "tensorrt.plugins" in message
     assert "to_f" not in message and ("to_n " in message or "RTX" not in message)
 
 

@@ -1,7 +1,7 @@
 """All that is particular to a backend. docs/architecture.md shows how to add one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -85,6 +85,15 @@ class Backend(ABC):
     def lacking(self, precision: str) -> dict[str, str]:
         """Operators that it is known not to build in this precision, and why."""
         return {}
+
+    @property
+    def builds_quickly(self) -> bool:
+        """Whether a build is short enough to be made just to see if it fails."""
+        return True
+
+    def advice_on_plugins(self, operators: Sequence[str]) -> str:
+        """For refused operators, of which ONNX Runtime does not know one."""
+        return "ONNX Runtime lacks such an operator too. Export the model with standard ones."
 
     def refusals(self, path: Path, profiles: Profiles, context: Context) -> list[Refusal]:
         """The nodes that it can't take, as far as a quick trial shows."""

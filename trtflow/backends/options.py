@@ -1,5 +1,6 @@
 """The builder's settings, and a refused node: the plain values that cross into its process."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
@@ -69,12 +70,22 @@ class Refusal:
     reason: str
 
 
-class Unsupported(TrtflowError):
-    def __init__(self, library: object, refusals: list[Refusal]) -> None:
-        lines = [f"  {each.node} ({each.operator}): {each.reason}" for each in refusals]
+@dataclass(frozen=True)
+class NoPlan:
+    """The builder gave up, and blamed no node."""
+
+    reason: str
+
+
+class CannotBuild(TrtflowError):
+    """The backend does not take this graph with these settings. Stages add the remedy."""
+
+    refusals: Sequence[Refusal] = ()
+
+
+class Unsupported(CannotBuild):
+    def __init__(self, library: object, refusals: Sequence[Refusal], remedy: str = "") -> None:
+        lines = [f"{each.node} ({each.operator}): {each.reason}" for each in refusals]
         count = "1 node" if len(lines) == 1 else f"{len(lines)} nodes"
-        super().__init__(
-            "\n".join([f"{library} can't take {count}:", *lines])
-            + "\n  Run them on ONNX Runtime and the rest on TensorRT:  partition.enabled=true"
-        )
+        super().__init__("\n  ".join([f"{library} can't take {count}:", *lines, remedy]).rstrip())
         self.refusals = refusals

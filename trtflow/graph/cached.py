@@ -32,8 +32,8 @@ def content_hash(path: Path, context: Context) -> str:
     return digest([path, *weights]) if weights else files.sha256(path)
 
 
-def without_links(path: Path, context: Context) -> Path:
-    """For a user's stage: onnx.load refuses weights that are the cache's hard links."""
+def unlinked(path: Path, context: Context) -> Path:
+    """A cached graph for a user's stage: onnx.load refuses weights that are the cache's links."""
     if not (weights := facts_of(path, context).weights):
         return path
     folder = context.cache.new_folder()

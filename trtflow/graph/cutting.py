@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from trtflow.graph import io
+from trtflow.graph.repairs import graphs_in
 from trtflow.graph.shapes import infer_types
 
 
@@ -18,7 +19,7 @@ class Cuttable:
 
     def operators(self) -> dict[str, str]:
         """By node name, subgraphs included."""
-        graphs = io.proto_graphs(self._proto.graph)
+        graphs = graphs_in(self._proto.graph)
         return {node.name: node.op_type for graph in graphs for node in graph.node}
 
     def without(self, names: Collection[str]) -> bytes:
@@ -34,7 +35,7 @@ class Cuttable:
                 each
                 for attribute in node.attribute
                 if attribute.HasField("g")
-                for subgraph in io.proto_graphs(attribute.g)
+                for subgraph in graphs_in(attribute.g)
                 for each in subgraph.node
             ]
             if not any(each.name in names or lost & {*each.input} for each in (node, *inner)):

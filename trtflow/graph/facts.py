@@ -22,6 +22,8 @@ class Domain:
     high: int = 2
     compared: tuple[float, ...] = ()
     """The constants that the graph compares it with, or what it computes from it."""
+    choices: tuple[int, ...] = ()
+    """Valid integers that the graph tells from the rest, such as a sample rate or a table's keys."""
 
 
 @dataclass
@@ -51,6 +53,12 @@ class Facts:
     has_decisions: bool
     special_sizes: tuple[int, ...]
     row_hazard: str | None
+    repairs: tuple[str, ...]
+    """The faults for which neither the reference nor the builder gets the file as it is."""
+    expansions: tuple[str, ...]
+    """What the builder gets in another form, and the reference as it is."""
+    with_quantized_weights: tuple[str, ...]
+    """Operators."""
 
     @property
     def is_random(self) -> bool:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
+from trtflow.graph.repairs import graphs_in, repair
 from trtflow.graph.weights import refuse_lfs_pointer, weights_file
 from trtflow.system.errors import TrtflowError
 
@@ -19,6 +20,10 @@ _INLINE_LIMIT = 2**29  # protobuf stops at 2 GiB, and needs two more copies to w
 
 def read_proto(path: Path) -> onnx.ModelProto:
     """The file as it is, without external weights; unnamed nodes get TensorRT's names for them."""
+    return _named(_parsed(path))
+
+
+def _parsed(path: Path) -> onnx.ModelProto:
     refuse_lfs_pointer(path)
     try:
         proto = onnx.load_model_from_string(path.read_bytes())
@@ -29,23 +34,40 @@ def read_proto(path: Path) -> onnx.ModelProto:
             f"{path} is not a whole ONNX model ({path.stat().st_size} bytes).\n"
             "  It is empty, cut short or of another format: export or copy it again."
         )
-    for graph in proto_graphs(proto.graph):
+    for info in (*proto.graph.input, *proto.graph.output):
+        _require_tensor(info)
+    return proto
+
+
+def _require_tensor(info: onnx.ValueInfoProto) -> None:
+    kind = (info.type.WhichOneof("value") or "tensor_type").removesuffix("_type").replace("_", " ")
+    remedy = "Export the model without it."
+    if info.type.sequence_type.elem_type.HasField("map_type"):
+        kind, remedy = "list of maps", "With sklearn-onnx, export with options={'zipmap': False}."
+    if kind != "tensor":
+        raise TrtflowError(
+            f'"{info.name}" is no tensor: its type is {kind}. An engine takes and gives only tensors.'
+            f"\n  {remedy}"
+        )
+
+
+def _named(proto: onnx.ModelProto) -> onnx.ModelProto:
+    for graph in graphs_in(proto.graph):
         for node in graph.node:
             node.name = node.name or f"node_of_{next(iter(node.output), node.op_type)}"
     return proto
 
 
-def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from proto_graphs(attribute.g)
-
-
 def read(path: Path) -> ir.Model:
-    """The model with functions inlined and constants as initializers; external ones unread."""
-    return _normalized(ir.from_proto(read_proto(path)))
+    """The repaired model, with functions inlined and constants as initializers; external ones unread."""
+    return read_with_faults(path)[0]
+
+
+def read_with_faults(path: Path) -> tuple[ir.Model, list[str]]:
+    """`read`, and what had to be repaired."""
+    proto = _parsed(path)
+    faults = repair(proto)
+    return _normalized(ir.from_proto(_named(proto))), faults
 
 
 def _normalized(model: ir.Model) -> ir.Model:

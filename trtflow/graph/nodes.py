@@ -31,9 +31,7 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
 
 
 def dim_name(dim: int | ir.SymbolicDim) -> str | None:
-    name = None if isinstance(dim, int) else dim.value
-    # Exporters write these for a dimension that has no name; they don't mean that two are equal.
-    return None if name in ("?", "-1", "None", "") else name
+    return None if isinstance(dim, int) else dim.value or None
 
 
 def floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:

@@ -3,17 +3,20 @@
 import itertools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from trtflow.artifacts import CORNERS, Profile, Profiles, Range, Shape, Tensor, spell, spell_shapes
 from trtflow.config.settings import ProfileSettings, ShapeText
+from trtflow.graph.formulas import compute, formulas
 from trtflow.system.errors import TrtflowError, unknown
 
 Bounds = tuple[int, int, int]
 Suggest = Callable[[Tensor, int], Bounds | None]
 _ITEM = re.compile(r"\s*(.+?)\s*:\s*(-?\d+(?:\s*[xX×]\s*-?\d+)*|scalar)\s*(?:,|$)")  # noqa: RUF001
 _INT64 = 2**63
+_EXAMPLE, _SIDE = (1, 8, 32), 224  # a range to suggest, and the side of an image
 
 
 def parse_shapes(text: ShapeText) -> dict[str, Shape]:
@@ -64,6 +67,7 @@ def _profile(
     choose: Suggest,
 ) -> Profile:
     names = {dim for tensor in inputs for dim in tensor.dims if dim}
+    names = names.union(*formulas(inputs).values())
     named: dict[str, tuple[Bounds, str]] = {}
     for name, value in (common.dims | asked.dims).items():
         if name not in names:
@@ -78,15 +82,18 @@ def _profile(
                 here = ((sizes[0], sizes[1], sizes[2]), f'the shape of "{tensor.name}"')
                 if dim and (there := named.setdefault(dim, here))[0] != here[0]:
                     raise TrtflowError(
-                        f'dimension "{dim}" can\'t be both {spell_bounds(there[0])}, from {there[1]}, '
-                        f"and {spell_bounds(here[0])}, from {here[1]}."
+                        f'dimension "{dim}" can\'t be both {_spell(there[0])}, from {there[1]}, '
+                        f"and {_spell(here[0])}, from {here[1]}."
                     )
-    sizes_of = {name: bounds for name, (bounds, _) in named.items()}
+    sizes_of = _with_formulas({name: bounds for name, (bounds, _) in named.items()}, inputs)
     for tensor in inputs:
         for axis, dim in enumerate(tensor.dims):
             if dim and dim not in sizes_of and (bounds := choose(tensor, axis)):
                 sizes_of[dim] = bounds
-    _require_all([tensor for tensor in inputs if tensor.name not in given], sizes_of, suggest)
+    lacking = [tensor for tensor in inputs if tensor.name not in given]
+    if problems := list(_open_sizes(lacking, sizes_of)):
+        advice = _advice(lacking, inputs, sizes_of, common, suggest)
+        raise TrtflowError("\n  ".join([*problems, advice]))
     ranges = [given.get(tensor.name) or _from_dims(tensor, sizes_of) for tensor in inputs]
     for each in ranges:
         if not each.is_shape_tensor and math.prod(each.max) >= _INT64:
@@ -155,49 +162,107 @@ def _check_range(tensor: Tensor, given: Range) -> None:
             raise TrtflowError(f"{what} does not fit its type, int32.")
         if not is_values and tensor.shape[axis] >= 0 and set(sizes) != {tensor.shape[axis]}:
             raise TrtflowError(
-                f"{what} is fixed at {tensor.shape[axis]} in the model, not {spell_bounds(sizes)}."
+                f"{what} is fixed at {tensor.shape[axis]} in the model, not {_spell(sizes)}."
             )
 
 
-def _require_all(inputs: Sequence[Tensor], known: Mapping[str, Bounds], suggest: Suggest) -> None:
-    """Name every size that is still open, with one line that sets them all."""
-    problems, dims, whole = [], {}, []
-    for tensor in inputs:
-        if tensor.is_shape_tensor:
-            problems.append(f'input "{tensor.name}" is a shape tensor whose values have no range.')
-            whole.append(f"{tensor.name}:{spell((1,) * math.prod(tensor.shape))}")
+def _with_formulas(known: Mapping[str, Bounds], inputs: Sequence[Tensor]) -> dict[str, Bounds]:
+    """A size that the user gave comes first, since exporters write formulas that don't always hold."""
+    sizes = dict(known)
+    for dim, names in formulas(inputs).items():
+        if dim in known or not known.keys() >= set(names):
             continue
-        example = [size if size >= 0 else 1 for size in tensor.shape]
-        by_shape = False
+        low, opt, high = (compute(dim, {n: known[n][i] for n in names}) for i in range(3))
+        if low is None or opt is None or high is None or not low <= opt <= high:
+            given = " and ".join(f"{name} {_spell(known[name])}" for name in names)
+            raise TrtflowError(
+                f'dimension "{dim}" does not come to whole sizes in rising order for {given}.\n'
+                "  Give other sizes, or give that input's own in `shapes`."
+            )
+        sizes[dim] = low, opt, high
+    return sizes
+
+
+def _open_sizes(lacking: Sequence[Tensor], known: Mapping[str, Bounds]) -> Iterator[str]:
+    told = set(known)
+    for tensor in lacking:
+        if tensor.is_shape_tensor:
+            yield f'input "{tensor.name}" is a shape tensor whose values have no range.'
+            continue
         for axis, (size, dim) in enumerate(zip(tensor.shape, tensor.dims, strict=True)):
-            if size >= 0 or dim in dims:
-                continue
-            if dim and dim in known:
-                example[axis] = known[dim][1]
-                continue
-            label = f'"{dim}"' if dim else f"at axis {axis}"
-            problems.append(f'input "{tensor.name}" has a dynamic dimension {label} with no range.')
-            bounds = suggest(tensor, axis)
-            example[axis] = bounds[1] if bounds else 1
-            if dim and re.fullmatch(r"[A-Za-z_]\w*", dim, re.ASCII):
-                dims[dim] = bounds
-            else:
-                by_shape = True
-        if by_shape:
-            whole.append(f"{tensor.name}:{spell(tuple(example))}")
-    if dims:
-        one = " ".join(f"+dims.{dim}={bounds[1] if bounds else 8}" for dim, bounds in dims.items())
-        three = " ".join(
-            f"'+dims.{dim}={spell_bounds(b or (1, 8, 32))}'" for dim, b in dims.items()
-        )
-        problems.append(f"Give one size, or min, opt and max:  {one}  or  {three}")
-    if whole:
-        problems.append(
-            f"Set your sizes in:  'shapes.opt={','.join(whole)}'  "
-            "and for a range, shapes.min and shapes.max too"
-        )
-    if problems:
-        raise TrtflowError("\n  ".join(problems))
+            if size < 0 and dim not in told:
+                label = f'"{dim}"' if dim else f"at axis {axis}"
+                yield f'input "{tensor.name}" has a dynamic dimension {label} with no range.'
+                told |= {dim} if dim else set()
+
+
+def _advice(
+    lacking: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    known: Mapping[str, Bounds],
+    common: ProfileSettings,
+    suggest: Suggest,
+) -> str:
+    """One line that sets every open size, and agrees with those that are set."""
+    computed = formulas(inputs)
+    dims: dict[str, Bounds] = {}
+    for tensor in (tensor for tensor in lacking if not tensor.is_shape_tensor):
+        for axis, dim in enumerate(tensor.dims):
+            if dim and dim not in known and _is_key(dim):
+                dims[dim] = suggest(tensor, axis) or _EXAMPLE
+    for dim in (dim for tensor in lacking for dim in tensor.dims if dim and dim not in known):
+        dims |= {name: _EXAMPLE for name in computed.get(dim, ()) if name not in {*known, *dims}}
+    sizes = _with_formulas(
+        {**known, **{dim: (b[1], b[1], b[1]) for dim, b in dims.items()}}, inputs
+    )
+    one = [dims_override(dim, sizes[dim]) for dim in dims]
+    by_shape = [tensor for tensor in lacking if any(_open_sizes([tensor], sizes))]
+    if not by_shape:
+        three = (dims_override(dim, bounds) for dim, bounds in dims.items())
+        return f"Give one size, or min, opt and max:  {' '.join(one)}  or  {' '.join(three)}"
+    ranges = list(_given_ranges(common, inputs).values())
+    ranges += [_example(tensor, inputs, sizes, suggest) for tensor in by_shape]
+    words = shapes_overrides(ranges, common)
+    more = "  and for a range, shapes.min and shapes.max too" if len(words) == 1 else ""
+    return f"Set your sizes in:  {' '.join([*one, *words])}{more}"
+
+
+def _is_key(dim: str) -> bool:
+    """Whether `+dims.NAME` can spell it."""
+    return dim.isidentifier() and dim.isascii()
+
+
+def _example(
+    tensor: Tensor, inputs: Sequence[Tensor], sizes: dict[str, Bounds], suggest: Suggest
+) -> Range:
+    """Its named sizes are added to `sizes`, so that the next input's agree."""
+    if tensor.is_shape_tensor:
+        ones = (1,) * math.prod(tensor.shape)
+        return Range(tensor.name, ones, ones, ones)
+    batches = (sizes[dim] for each in inputs for dim in each.dims[:1] if dim and dim in sizes)
+    axes = []
+    for axis, (size, dim) in enumerate(zip(tensor.shape, tensor.dims, strict=True)):
+        bounds = (size, size, size)
+        if size < 0:
+            suggested = suggest(tensor, axis)
+            size = suggested[1] if suggested else _SIDE if axis and len(tensor.shape) > 3 else 1
+            bounds = (size, size, size) if axis else next(batches, (size, size, size))
+        axes.append(sizes.setdefault(dim, bounds) if dim else bounds)
+    return _range(tensor.name, axes)
+
+
+def dims_override(dim: str, bounds: Sequence[int]) -> str:
+    return shlex.quote(f"+dims.{dim}={_spell(bounds)}")
+
+
+def shapes_overrides(ranges: Sequence[Range], given: ProfileSettings) -> list[str]:
+    """Opt alone, if that says it all and would leave no min or max of `given` behind."""
+    is_fixed = all(each.min == each.max for each in ranges) and not given.shapes.min
+    words = (
+        f"shapes.{corner}={spell_shapes({each.name: getattr(each, corner) for each in ranges})}"
+        for corner in (("opt",) if is_fixed else CORNERS)
+    )
+    return ["'" + word.replace("'", "'\"'\"'") + "'" for word in words] if ranges else []
 
 
 def _from_dims(tensor: Tensor, known: Mapping[str, Bounds]) -> Range:
@@ -205,11 +270,15 @@ def _from_dims(tensor: Tensor, known: Mapping[str, Bounds]) -> Range:
         (size, size, size) if size >= 0 else known[str(dim)]
         for size, dim in zip(tensor.shape, tensor.dims, strict=True)
     ]
+    return _range(tensor.name, axes)
+
+
+def _range(name: str, axes: Sequence[Bounds]) -> Range:
     low, opt, high = (tuple(axis[corner] for axis in axes) for corner in range(3))
-    return Range(tensor.name, low, opt, high)
+    return Range(name, low, opt, high)
 
 
-def spell_bounds(bounds: Sequence[int]) -> str:
+def _spell(bounds: Sequence[int]) -> str:
     return str(bounds[0]) if len(set(bounds)) == 1 else f"[{','.join(map(str, bounds))}]"
 
 

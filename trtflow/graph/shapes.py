@@ -1,7 +1,7 @@
 """Type and shape inference, and finding sizes that the graph itself contradicts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -11,15 +11,23 @@ from onnx.shape_inference import InferenceError, infer_shapes
 
 from trtflow.artifacts import Shape
 from trtflow.graph import io
+from trtflow.graph.repairs import graphs_in
+from trtflow.graph.signatures import has_unknown_operators, spread_types
 
 
 def infer_types(model: ir.Model) -> None:
     """Give every value the type, and the shape, that ONNX can work out."""
+    _infer(model)
+    while has_unknown_operators(model) and spread_types(model):
+        _infer(model)
+
+
+def _infer(model: ir.Model) -> None:
     with suppress(InferenceError):
         inferred = infer_shapes(io.skeleton(model), data_prop=True)
         known = {
             info.name: info.type
-            for graph in io.proto_graphs(inferred.graph)
+            for graph in graphs_in(inferred.graph)
             for info in (*graph.value_info, *graph.output)
         }
         for node in model.graph.all_nodes():
@@ -29,29 +37,36 @@ def infer_types(model: ir.Model) -> None:
                     value.shape = ir.serde.deserialize_type_proto_for_shape(known[value.name])
 
 
-def contradiction(
-    skeleton: onnx.ModelProto, shapes: Mapping[str, Shape], values: Mapping[str, Shape]
-) -> str | None:
-    """The node that can't work with these input shapes and shape tensors' values, and why."""
-    model = onnx.ModelProto()
-    model.CopyFrom(skeleton)
-    graph = model.graph
-    del graph.value_info[:]
-    for output in graph.output:
-        output.type.tensor_type.ClearField("shape")
-    if _strict_error(model):
-        return None  # ONNX does not follow this graph at any size; the builder will be the judge
-    for info in list(graph.input):
-        tensor = info.type.tensor_type
-        if info.name in values:
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-            array = np.array(values[info.name], dtype).reshape([-1] * len(tensor.shape.dim))
-            graph.initializer.append(onnx.numpy_helper.from_array(array, info.name))
-            graph.input.remove(info)
-        else:
-            for dim, size in zip(tensor.shape.dim, shapes[info.name], strict=True):
-                dim.dim_value = size
-    return _broken_reshape(infer_shapes(model, data_prop=True).graph) or _strict_error(model)
+class SizeCheck:
+    """Tries input shapes on a graph. For its `shape_tensors`, a shape stands for the values."""
+
+    def __init__(self, skeleton: onnx.ModelProto, shape_tensors: Collection[str]) -> None:
+        self._model, self._shape_tensors = skeleton, shape_tensors
+        self.nodes = max(len(skeleton.graph.node), 1)
+        del skeleton.graph.value_info[:]
+        for output in skeleton.graph.output:
+            output.type.tensor_type.ClearField("shape")
+        # If ONNX does not follow this graph at any size, the builder will be the judge.
+        self._is_followed = not _strict_error(skeleton)
+
+    def contradiction(self, shapes: Mapping[str, Shape]) -> str | None:
+        """The node that can't work with these shapes, and why."""
+        if not self._is_followed:
+            return None
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        graph = model.graph
+        for info in list(graph.input):
+            tensor = info.type.tensor_type
+            if info.name in self._shape_tensors:
+                dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+                array = np.array(shapes[info.name], dtype).reshape([-1] * len(tensor.shape.dim))
+                graph.initializer.append(onnx.numpy_helper.from_array(array, info.name))
+                graph.input.remove(info)
+            else:
+                for dim, size in zip(tensor.shape.dim, shapes[info.name], strict=True):
+                    dim.dim_value = size
+        return _broken_reshape(infer_shapes(model, data_prop=True).graph) or _strict_error(model)
 
 
 def _strict_error(model: onnx.ModelProto) -> str | None:

@@ -11,23 +11,17 @@ from trtflow.artifacts import Tensor
 from trtflow.config.precisions import PRECISIONS
 from trtflow.graph import io
 from trtflow.graph.dependence import Dependence
-from trtflow.graph.facts import Domain, Facts
-from trtflow.graph.nodes import constant, dim_name, moves
+from trtflow.graph.dequantizing import quantized_biases, quantized_weights
+from trtflow.graph.domains import domain_of
+from trtflow.graph.facts import WEIGHTED, Facts
+from trtflow.graph.fused.expansion import expand
+from trtflow.graph.nodes import dim_name
 from trtflow.graph.shapes import infer_types
 from trtflow.system.errors import TrtflowError
 
-# Inputs whose values set the shape of an operator's output.
-_SIZES = {("Reshape", 1), ("Resize", 3), ("Expand", 1), ("Tile", 1), ("ConstantOfShape", 0)}
-_SIZES |= {
-    ("TopK", 1),
-    ("Pad", 1),
-    *(("Slice", i) for i in (1, 2)),
-    *(("Range", i) for i in (0, 1)),
-}
-
 
 def survey(path: Path) -> Facts:
-    model = io.read(path)
+    model, repairs = io.read_with_faults(path)
     infer_types(model)
     graph = model.graph
     tensors = [value.const_value for value in io.initializers(model)]
@@ -37,25 +31,32 @@ def survey(path: Path) -> Facts:
     for value in graph.inputs:
         if isinstance(value.type, ir.TensorType) and value.shape is None:
             raise TrtflowError(f'input "{value.name}" has no shape. Export it with its rank.')
+    precision = _precision(model)
+    expansions = expand(model)  # standard operators show what their inputs may be
+    if quantized_biases(model):
+        expansions.append("int32 biases")
     dependence = Dependence(graph)
     comparisons = list(dependence.comparisons())
     domains = {}
     for value in graph.inputs:
         compared = {number for sources, number in comparisons if value.name in sources}
-        domains[str(value.name)] = replace(_domain(value), compared=tuple(sorted(compared)))
+        domains[str(value.name)] = replace(domain_of(value), compared=tuple(sorted(compared)))
     return Facts(
         inputs=tuple(_tensor(index, value) for index, value in enumerate(graph.inputs)),
         outputs=tuple(_tensor(index, value) for index, value in enumerate(graph.outputs)),
         operators=dict(operators.most_common()),
         weights=dict(ends),
         domains=domains,
-        precision=_precision(model),
+        precision=precision,
         sources={str(value.name): dependence.sources(value) for value in graph.outputs},
         branches=dependence.branches(),
         labelled_outputs=tuple(dependence.labelled_outputs()),
         has_decisions=bool(dependence.decisions()),
         special_sizes=tuple(dependence.special_sizes()),
         row_hazard=dependence.row_hazard(),
+        repairs=tuple(repairs),
+        expansions=tuple(expansions),
+        with_quantized_weights=tuple(op for op in WEIGHTED if quantized_weights(model, [op])),
     )
 
 
@@ -91,58 +92,3 @@ def _precision(model: ir.Model) -> str:
     types = quantized if is_quantized else computed
     present = [row for row in rows if ir.DataType[row.onnx_type] in types]
     return (present[-1] if present else rows[0]).name
-
-
-def _domain(source: ir.Value) -> Domain:
-    """Follow an input to the operators that limit its values."""
-    assert source.dtype is not None
-    name, rank = str(source.name).lower(), len(source.shape or ())
-    if rank and "mask" in name and (rank <= 2 or not source.dtype.is_floating_point()):
-        return Domain("mask")
-    low, highs, uses = 0, [], set()
-    waiting, seen = [(source, 0)], {source}
-    while waiting:
-        value, offset = waiting.pop()
-        for node, index in value.uses():
-            uses.add((node.op_type, index))
-            if (size := _indexed_size(node, index)) is not None:
-                low = max(low, -offset)
-                highs.append(size - offset)
-            added = constant(node.inputs[1 - index]) if node.op_type == "Add" else None
-            shifts = added is not None and added.size == 1 and added.dtype.kind == "i"
-            if (moves(node, index) or node.op_type == "Cast" or shifts) and node.outputs[
-                0
-            ] not in seen:
-                seen.update(node.outputs)
-                step = added.item() if added is not None else 0
-                waiting += [(output, offset + step) for output in node.outputs]
-    if source.dtype.is_floating_point() and not highs:
-        if uses & {("Acos", 0), ("Asin", 0), ("Atanh", 0)}:
-            return Domain("unit")
-        positive = {("Log", 0), ("Sqrt", 0), ("Div", 1), ("Reciprocal", 0)}
-        return Domain("positive" if uses & positive else "any")
-    if rank <= 1 and uses & _SIZES and source.shape is not None and source.shape.is_static():
-        return Domain("shape")
-    if highs:
-        return Domain("integer", low, max(min(highs), low + 1))
-    if re.search(r"len(s|gths?)?$", name) or uses & {("LSTM", 4), ("GRU", 4), ("RNN", 4)}:
-        return Domain("length")
-    if uses & {("Div", 1), ("Mod", 1)}:
-        return Domain("integer", 1, 8)
-    pixels = {ir.DataType.UINT8: (0, 256), ir.DataType.INT8: (-128, 128)}
-    return Domain("integer", *pixels.get(source.dtype, (0, 2)))
-
-
-def _indexed_size(node: ir.Node, index: int) -> int | None:
-    """How many entries there are to choose from, if input `index` is a choice among them."""
-    if node.op_type == "OneHot" and index == 0 and (depth := constant(node.inputs[1])) is not None:
-        return int(depth.item())
-    if index != 1 or not node.op_type.startswith(("Gather", "Scatter")):
-        return None
-    shape = node.inputs[0].shape if node.inputs[0] is not None else None
-    if shape is None:
-        return 1
-    axes = (
-        list(shape) if node.op_type.endswith("ND") else [shape[node.attributes.get_int("axis", 0)]]
-    )
-    return min(size if isinstance(size, int) else 1 for size in axes)

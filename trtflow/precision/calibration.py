@@ -81,9 +81,10 @@ class Calibration:
                 yield self._rows_of(case.inputs, slice(count)) if is_filled else case.inputs, False
             return
         seed = (cases.seed, synthetic.RANGES)
+        turns = synthetic.turns(cases.inputs, cases.domains)
         for shapes in self._largest():
-            for draw in range(max(len(self._scales), 2)):  # two at least, to flip the flags
-                scale = self._scales[draw % len(self._scales)]
+            for draw in range(max(len(self._scales) * turns, 2)):  # two at least, to flip the flags
+                scale = self._scales[draw // turns % len(self._scales)]
                 inputs = synthetic.generate(
                     cases.inputs, cases.domains, shapes, seed, draw=draw, scale=scale
                 )

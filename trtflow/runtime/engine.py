@@ -69,7 +69,8 @@ class TensorRTEngine(LoadedEngine):
         options: LoadOptions,
     ) -> None:
         named = {t.name: t.dims for t in (*manifest.inputs, *manifest.outputs)} if manifest else {}
-        tensors = [replace(each, dims=named.get(each.name, each.dims)) for each in native.bindings]
+        bindings = map(native.as_in_model, native.bindings)
+        tensors = [replace(each, dims=named.get(each.name, each.dims)) for each in bindings]
         profiles = manifest.profiles if manifest else native.profiles
         super().__init__(
             native.name, native.api.library, tensors, profiles, manifest, options, _LANES

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trtflow.artifacts import Profile, Shape, Tensor
+from trtflow.graph.formulas import following
 
 Shapes = dict[str, Shape]
 # Two from below opt and two from above it, each an odd and an even number of steps from its corner.
@@ -44,7 +45,8 @@ def shapes_with_size(profile: Profile, inputs: Sequence[Tensor], size: int) -> I
         shapes = profile.at("opt")
         for name, axis in together:
             shapes[name] = (*shapes[name][:axis], size, *shapes[name][axis + 1 :])
-        yield shapes
+        if profile.holds(shapes := following(shapes, inputs, profile)):
+            yield shapes
 
 
 def _draw(
@@ -71,7 +73,8 @@ def _draw(
                 offsets[key] = _inside(random, (low, opt, high), step, side, parity) - low
             sizes.append(low + offsets[key])
         shapes[tensor.name] = tuple(sizes)
-    return shapes
+    followed = following(shapes, inputs, profile)
+    return followed if profile.holds(followed) else shapes
 
 
 def _inside(

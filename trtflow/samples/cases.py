@@ -100,9 +100,10 @@ class Cases:
             reached.add((case.profile, *case.shapes.values()))
             yield case
         has_flags = any(t.dtype == "bool" and np.prod(t.shape) == 1 for t in self.inputs)
+        draws = max(2 if has_flags else 1, synthetic.turns(self.inputs, self.domains))
         for corner in self.profiles.corners():
             if (corner.profile, *(corner.shapes[t.name] for t in self.inputs)) not in reached:
-                for draw in range(2 if has_flags and not self.data else 1):
+                for draw in range(1 if self.data else draws):
                     yield self._borrowed(corner, draw)
 
     def between(self, special_sizes: Sequence[int] = ()) -> Iterator[Case]:

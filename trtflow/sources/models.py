@@ -7,6 +7,7 @@ from trtflow.artifacts import Context, Model, Processor
 from trtflow.config.settings import Preprocess, Sourcing, Store
 from trtflow.graph.cached import content_hash, facts_of, versions
 from trtflow.graph.images import image_input, normalizing
+from trtflow.graph.tidying import repaired
 from trtflow.graph.weights import weights_file
 from trtflow.records.result import DERIVED
 from trtflow.sources import hub, mlflow_store
@@ -26,7 +27,7 @@ def find_model(uri: str | None, sourcing: Sourcing, context: Context) -> Model:
         export = source.export(context)
         if export.note:
             context.note(export.note)
-        model = replace(_read(export.path, source.uri, context), is_derived=True)
+        model = _derived(export.path, source.uri, context)
         processor = source.processor
     else:
         model = _read(*_onnx_file(uri, sourcing.store, context), context)
@@ -86,9 +87,13 @@ def _read(path: Path, uri: str, context: Context) -> Model:
         for name in (path.name, *facts.weights):
             files.link(path.parent / name, folder / name)
         path = folder / path.name
-    return Model(
-        uri, path, content_hash(path, context), tuple(facts.weights), facts.inputs, facts.outputs
-    )
+    sha256, path = content_hash(path, context), repaired(path, context)
+    return Model(uri, path, sha256, tuple(facts.weights), facts.inputs, facts.outputs)
+
+
+def _derived(path: Path, uri: str, context: Context) -> Model:
+    """It is repaired before it is hashed, so that the file that a run keeps has the model's hash."""
+    return replace(_read(repaired(path, context), uri, context), is_derived=True)
 
 
 def _with_preprocessing(
@@ -109,7 +114,7 @@ def _with_preprocessing(
             (model.sha256, how.mean, how.std, versions()),
             lambda folder: normalizing(model.path, tensor, how.mean, how.std, folder),
         )
-        model = replace(_read(path, model.uri, context), is_derived=True)
+        model = _derived(path, model.uri, context)
     return replace(model, preprocessing=how, processor=processor)
 
 

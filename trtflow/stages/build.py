@@ -1,12 +1,13 @@
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from trtflow import backends
 from trtflow.artifacts import Batching, Context, Model, Network, Plan, Profiles, Settings
-from trtflow.backends.options import BuildOptions, Unsupported
-from trtflow.config.precisions import precision_named
+from trtflow.backends.options import BuildOptions, CannotBuild, Refusal
 from trtflow.graph.cached import content_hash, versions
+from trtflow.partition import advice
 from trtflow.system import files
 from trtflow.system.errors import OutOfResources, TransientError, TrtflowError
 
@@ -29,29 +30,41 @@ def build(
         # The user's profiles keep their numbers, and one for each size follows.
         every = Profiles((*profiles, *profiles.lacking(batching.within(profiles).sizes)))
 
+    def attempt(chosen: BuildOptions, folder: Path | None = None) -> Plan:
+        folder = folder or context.cache.new_folder()
+        plan = backend.build(network.path, every, chosen, folder, context)
+        return replace(plan, profiles=Profiles(plan.profiles.items[: len(profiles)]))
+
     def make(folder: Path) -> Plan:
         try:
-            plan = backend.build(network.path, every, asked, folder, context)
-            return replace(plan, profiles=Profiles(plan.profiles.items[: len(profiles)]))
+            return attempt(asked, folder)
+        except OutOfResources:
+            raise
         except TrtflowError as error:
-            if isinstance(error, OutOfResources) or not (may_cut or network.optimization):
-                raise
-            if not may_cut:
-                kind = TransientError if isinstance(error, TransientError) else TrtflowError
-                raise kind(
-                    f"{error}\n  To rule out the rewrites:  'optimize.rewrites=[]'"
-                ) from None
-            return in_parts(error, folder)
+            failure = error
+        refusals = failure.refusals if isinstance(failure, CannotBuild) else ()
+        remedies = []
+        if isinstance(failure, CannotBuild) and backend.builds_quickly:
+            if blamed := advice.for_settings(asked, attempt):
+                raise TrtflowError(f"{failure}\n  {blamed}")
+        elif isinstance(failure, CannotBuild) and asked.given():
+            remedies.append(f"To rule out the settings:  {advice.unset(list(asked.given()))}")
+        if may_cut:
+            obstacle = advice.obstacle_to_partitioning(network.path, refusals, backend, context)
+            if not obstacle:
+                return in_parts(refusals, folder)
+            remedies.append(obstacle)
+        elif isinstance(failure, CannotBuild):
+            remedies.append(advice.for_graph(network.path, refusals, backend, context))
+        if network.optimization:
+            remedies.append("To rule out the rewrites:  'optimize.rewrites=[]'")
+        kind = TransientError if isinstance(failure, TransientError) else TrtflowError
+        raise kind("\n  ".join([str(failure), *remedies]))
 
-    def in_parts(error: TrtflowError, folder: Path) -> Plan:
+    def in_parts(refusals: Sequence[Refusal], folder: Path) -> Plan:
         from trtflow.partition.partitioner import Partitioner
         from trtflow.samples.cases import cases_for
 
-        if not precision_named(network.precision).on_cpu:
-            raise TrtflowError(
-                f"ONNX Runtime's CPU provider can't take part in {network.precision}: {error}"
-            )
-        refusals = error.refusals if isinstance(error, Unsupported) else []
         cases = cases_for(
             model, network.inputs, profiles, settings.sampling, context, building=True
         )

@@ -102,6 +102,8 @@ def convert(
     precision = conversion.reached(settings.precision)
     if precision != settings.precision:
         why = f": {conversion.kept[-1].reason}" if conversion.kept else ""
+        if not why and any(tensor.dtype == "float64" for tensor in model.inputs):
+            why = ": only fp32 nodes are converted. Export the model in float32"
         context.warn(f"no node is in {settings.precision}, so the engine is {precision}{why}.")
     elif any("random inputs" in each.reason for each in conversion.kept):
         context.warn(

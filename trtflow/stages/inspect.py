@@ -56,6 +56,8 @@ def _model(settings: Settings, context: Context) -> Description:
         "precision": found.precision,
         "operators": ", ".join(f"{name} {count}" for name, count in found.operators.items()),
     }
+    if found.expansions:
+        facts["built in standard form"] = ", ".join(found.expansions)
     described = Description(facts, model.inputs, model.outputs)
     try:
         _, network = parse(settings, context)

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator
 
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Skipped
 from trtflow.config.precisions import FP32
-from trtflow.graph.cached import content_hash, versions, without_links
+from trtflow.graph.cached import content_hash, unlinked, versions
 from trtflow.optimize import catalog
 from trtflow.optimize.cached import defaults, rewritten
 from trtflow.system.errors import CannotRun, listed
@@ -46,8 +46,7 @@ def optimize(
         raise Skipped("no rewrite matches")
     path, optimization = found
     sha256 = content_hash(path, context)
-    path = without_links(path, context)
-    return replace(network, path=path, sha256=sha256, optimization=optimization)
+    return replace(network, path=unlinked(path, context), sha256=sha256, optimization=optimization)
 
 
 def _harm(

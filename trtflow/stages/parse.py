@@ -3,7 +3,10 @@ from pathlib import Path
 from trtflow import backends
 from trtflow.artifacts import Context, Model, Network, Settings, Tensor
 from trtflow.backends.onnxruntime import OnnxRuntime
-from trtflow.graph.cached import facts_of, without_links
+from trtflow.backends.options import Unsupported
+from trtflow.graph.cached import content_hash, facts_of, unlinked
+from trtflow.graph.tidying import expanded
+from trtflow.partition import advice
 from trtflow.records.encryption import cipher_for
 from trtflow.sources.models import find_model, keep_derived
 from trtflow.system import gpu
@@ -11,7 +14,7 @@ from trtflow.system.errors import OutOfResources, TrtflowError
 
 
 def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
-    """Fetch the model, and read it as the backend does."""
+    """Fetch the model, tidy its graph, and read it as the backend does."""
     if settings.engine:
         raise TrtflowError("this pipeline starts from a model. For an engine:  pipeline=verify")
     if settings.require_gpu:
@@ -23,19 +26,34 @@ def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
     model = find_model(settings.model, settings.sourcing, context)
     if not cipher_for(settings.encryption):
         keep_derived(model, context)
+    path = expanded(model.path, _unquantized(model, backend, context), context)
+    sha256 = content_hash(path, context)
+    if model.is_derived:
+        path = unlinked(path, context)
 
     def describe(_: Path) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         try:
-            return backend.parse(model.path, context)
+            return backend.parse(path, context)
         except TrtflowError as error:
-            if not settings.partition.enabled or isinstance(error, OutOfResources):
-                raise
-            return OnnxRuntime(settings.machine).parse(model.path, context)
+            if settings.partition.enabled and not isinstance(error, OutOfResources):
+                return OnnxRuntime(settings.machine).parse(path, context)
+            if isinstance(error, Unsupported):
+                remedy = advice.for_graph(path, error.refusals, backend, context)
+                raise Unsupported(backend.library, error.refusals, remedy) from None
+            raise
 
     inputs, outputs = context.cached(
-        (model.sha256, backend.library, backend.fingerprint(), settings.partition.enabled),
-        describe,
+        (sha256, backend.library, backend.fingerprint(), settings.partition.enabled), describe
     )
+    facts = facts_of(path, context)
+    return model, Network(path, inputs, outputs, facts.operators, sha256, facts.precision)
+
+
+def _unquantized(model: Model, backend: backends.Backend, context: Context) -> list[str]:
+    """The operators that arrive quantized, and that the backend builds only in floats."""
     facts = facts_of(model.path, context)
-    path = without_links(model.path, context) if model.is_derived else model.path
-    return model, Network(path, inputs, outputs, facts.operators, model.sha256, facts.precision)
+    lacking = backend.lacking(facts.precision)
+    operators = [each for each in facts.with_quantized_weights if each in lacking]
+    for reason in dict.fromkeys(lacking[each] for each in operators):
+        context.warn(f"{reason}, so those nodes compute the same values in floats.")
+    return operators

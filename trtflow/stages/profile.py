@@ -1,4 +1,3 @@
-import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,16 +10,15 @@ from trtflow.artifacts import (
     Settings,
     Tensor,
     Validation,
-    spell_shapes,
 )
 from trtflow.config.settings import ProfileSettings
 from trtflow.flow.runner import Invocation
 from trtflow.graph.cached import versions
-from trtflow.graph.profiles import Bounds, resolve, spell_bounds
+from trtflow.graph.profiles import Bounds, dims_override, resolve
 from trtflow.measure.budget import ACCURACY
 from trtflow.sources.models import DEMO
 from trtflow.sources.pytorch.source import Source, source_of
-from trtflow.system.errors import TrtflowError, listed
+from trtflow.system.errors import listed
 
 if TYPE_CHECKING:
     from trtflow.samples.cases import Cases
@@ -55,7 +53,7 @@ def profile(
         if settings.data and not bounds:
             bounds = ranges.chosen(cases(Profiles(())), tensor, axis)
         if bounds:
-            chosen[dim] = shlex.quote(f"+dims.{dim}={spell_bounds(bounds)}")
+            chosen[dim] = dims_override(dim, bounds)
         return bounds
 
     source: Source | None = None
@@ -76,9 +74,13 @@ def profile(
 
         checking.check(source, cases(profiles), context)
     context.extras.stop()
-    context.cached(
-        (network.path, profiles, versions()), lambda _: _check_graph(network.path, profiles)
-    )
+
+    def check(_: Path) -> None:
+        from trtflow.graph.fitting import require_fit
+
+        require_fit(network.path, network.inputs, profiles, None if settings.profiles else common)
+
+    context.cached((network.path, profiles, versions()), check)
     return profiles
 
 
@@ -97,16 +99,3 @@ def _check_data(cases: "Cases", context: Context, *, uses_all: bool) -> None:
     if not uses_all and (unused := data.unused(model)):
         outputs = listed(tensor.name for tensor in model.outputs)
         context.warn(f"data: not used: {listed(unused)}. Expected outputs are named {outputs}.")
-
-
-def _check_graph(path: Path, profiles: Profiles) -> None:
-    from trtflow.graph import io, shapes
-
-    skeleton = io.skeleton(io.read(path))
-    for corner in profiles.corners():
-        values = {r.name: corner.shapes[r.name] for r in profiles[0].ranges if r.is_shape_tensor}
-        if problem := shapes.contradiction(skeleton, corner.shapes, values):
-            raise TrtflowError(
-                f"the graph can't take {spell_shapes(corner.shapes)} ({corner}): {problem}.\n"
-                "  A size is fixed inside it: use that size, or export it with the size dynamic."
-            )

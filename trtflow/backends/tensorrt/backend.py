@@ -1,7 +1,7 @@
 """Parsing and building in a process of their own, because the native code can abort."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from trtflow.artifacts import Context, Library, Manifest, Plan, Profiles, Tensor
 from trtflow.backends.base import Backend
-from trtflow.backends.options import BuildOptions, Refusal, Unsupported
+from trtflow.backends.options import BuildOptions, CannotBuild, NoPlan, Refusal, Unsupported
 from trtflow.backends.tensorrt import library
 from trtflow.config.precisions import FP16, PRECISIONS, precision_named
 from trtflow.flow.digest import digest
@@ -65,9 +65,25 @@ class TensorRT(Backend):
     def lacking(self, precision: str) -> dict[str, str]:
         return library.lacking(self.library, precision)
 
+    @property
+    def builds_quickly(self) -> bool:
+        return self.library.name == "rtx"  # it leaves the kernels for the load
+
+    def advice_on_plugins(self, operators: Sequence[str]) -> str:
+        if self.library.name == "rtx" and any(map(library.is_shipped_plugin, operators)):
+            return (
+                "That is a plugin of standard TensorRT, which TensorRT-RTX does not have.\n"
+                f"  {library.install_hint('standard', None)}\n"
+                "  Then build with it, on a GPU:  tensorrt.library=standard"
+            )
+        return (
+            f"{super().advice_on_plugins(operators)}\n"
+            "  If a plugin of yours has it, give its library:  'tensorrt.plugins=[FILE]'"
+        )
+
     def refusals(self, path: Path, profiles: Profiles, context: Context) -> list[Refusal]:
         try:
-            if library.needs_gpu(self.library, BuildOptions()):  # such a build takes minutes
+            if not self.builds_quickly:
                 self.parse(path, context)
             else:
                 self.build(
@@ -78,7 +94,7 @@ class TensorRT(Backend):
                     context,
                 )
         except Unsupported as error:
-            return error.refusals
+            return list(error.refusals)
         return []
 
     def start(self) -> None:
@@ -157,6 +173,10 @@ class TensorRT(Backend):
                 files.write_text(log, worker.output())
         if isinstance(answer, list):
             raise Unsupported(self.library, answer)
+        if isinstance(answer, NoPlan):
+            raise CannotBuild(
+                f"{self.library} could not build the engine: {answer.reason}\n  Its log: {log}"
+            )
         return answer
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trtflow.artifacts import Plan, Profile, Profiles, Range
-from trtflow.backends.options import BuildOptions, Refusal
+from trtflow.backends.options import BuildOptions, NoPlan, Refusal
 from trtflow.backends.tensorrt import timing_cache
 from trtflow.backends.tensorrt.library import Api, tidy
 from trtflow.backends.tensorrt.parser import Parsed, all_refusals, start
@@ -41,7 +41,7 @@ def build(
     profiles: Profiles,
     options: BuildOptions,
     target: Path,
-) -> Plan | list[Refusal]:
+) -> Plan | NoPlan | list[Refusal]:
     """A plan whose kernels would race is built again, with the nodes that cause it unfused."""
     api = start(name, plugins, gpu)
     built, model = _build(api, plugins, gpu, path, None, profiles, options, target), None
@@ -77,7 +77,7 @@ def _build(
     profiles: Profiles,
     options: BuildOptions,
     target: Path,
-) -> Plan | list[Refusal]:
+) -> Plan | NoPlan | list[Refusal]:
     parsed = Parsed(api, path, content, for_dla=options.dla_core is not None)
     if not parsed.ok:
         return all_refusals(api, path, parsed)
@@ -114,14 +114,7 @@ def _build(
         reason = api.errors()
         if lacks_memory(reason) and options.workspace is None:
             raise OutOfResources(f"{api.library} ran out of memory in the build: {reason}")
-        if refusals := _blamed(path, reason):
-            return refusals
-        remedy = "To run what it lacks on ONNX Runtime:  partition.enabled=true"
-        if options.workspace is not None:
-            remedy = (
-                f"build.workspace is {options.workspace:,} bytes; try more, such as 4GiB. {remedy}"
-            )
-        raise TrtflowError(f"{api.library} could not build the engine: {reason}\n  {remedy}")
+        return _blamed(path, reason) or NoPlan(reason)
     target.write_bytes(plan)
     if options.timing_cache:
         timing_cache.merge(config, timings, options.timing_cache)
@@ -157,8 +150,8 @@ def _add_profile(parsed: Parsed, config: Any, profile: Profile) -> Profile:
     native = parsed.builder.create_optimization_profile()
     native.extra_memory_target = profile.extra_memory_target
     ranges = []
-    for tensor in parsed.inputs():
-        asked = profile[tensor.name]
+    for name, tensor in parsed.inputs().items():
+        asked = profile[name]
         if tensor.is_shape_tensor:
             native.set_shape_input(tensor.name, asked.min, asked.opt, asked.max)
             held = native.get_shape_input(tensor.name)
@@ -166,7 +159,7 @@ def _add_profile(parsed: Parsed, config: Any, profile: Profile) -> Profile:
             native.set_shape(tensor.name, asked.min, asked.opt, asked.max)
             held = native.get_shape(tensor.name)
         low, opt, high = (tuple(shape) for shape in held) if asked.opt else ((), (), ())
-        ranges.append(Range(tensor.name, low, opt, high, tensor.is_shape_tensor))
+        ranges.append(Range(name, low, opt, high, tensor.is_shape_tensor))
         if ranges[-1] != asked:
             raise TrtflowError(f'TensorRT holds {ranges[-1]} for "{asked.name}", not {asked}.')
     if config.add_optimization_profile(native) < 0:

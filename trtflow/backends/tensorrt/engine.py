@@ -5,11 +5,11 @@ import re
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from trtflow.artifacts import Layer, Manifest, Profile, Range, Shape, Tensor, spell
-from trtflow.backends.tensorrt.library import Api
+from trtflow.backends.tensorrt.library import Api, input_name
 from trtflow.backends.tensorrt.races import can_race, racing_kernels
 from trtflow.system.errors import InputError, TrtflowError, unknown
 from trtflow.system.gpu import Gpu
@@ -71,6 +71,13 @@ class NativeEngine:
             on_host=engine.get_tensor_location(name).name == "HOST",
         )
 
+    def as_in_model(self, binding: Binding) -> Binding:
+        """With the name that callers use."""
+        if binding.mode == "output":
+            return binding
+        outputs = [each.name for each in self.bindings if each.mode == "output"]
+        return replace(binding, name=input_name(binding.name, outputs))
+
     def _profile(self, index: int) -> Profile:
         ranges = []
         for each in self.bindings:
@@ -83,7 +90,7 @@ class NativeEngine:
             else:
                 corners = [each.shape] * 3
             low, opt, high = (tuple(corner) for corner in corners)
-            ranges.append(Range(each.name, low, opt, high, each.is_shape_tensor))
+            ranges.append(Range(self.as_in_model(each).name, low, opt, high, each.is_shape_tensor))
         return Profile(tuple(ranges))
 
     def serialize(self) -> bytes:

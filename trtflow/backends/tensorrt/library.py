@@ -8,7 +8,7 @@ import re
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,6 +79,17 @@ def refused_by_builder(library: Library) -> dict[str, str]:
     return (
         {"NonMaxSuppression": "the builder has no kernel for it"} if library.name == "rtx" else {}
     )
+
+
+def is_shipped_plugin(operator: str) -> bool:
+    """Whether it is in standard TensorRT's own plugin library."""
+    return bool(re.fullmatch(rf"\w+_TRT|Custom\w+PluginDynamic|{_OTHER_PLUGINS}", operator))
+
+
+_OTHER_PLUGINS = (
+    "CoordConvAC|(CropAndResize|Proposal)(Dynamic)?|ModulatedDeformConv2d|"
+    "(DecodeBbox3D|GroupNormalization|PillarScatter|VoxelGenerator)Plugin"
+)
 
 
 def lacking(library: Library, precision: str) -> dict[str, str]:
@@ -296,6 +307,11 @@ class Api:
 
 
 load = functools.cache(Api)
+
+
+def input_name(name: str, outputs: Collection[str]) -> str:
+    """The model's name for a plan's input. The parser calls one that is also an output `__NAME`."""
+    return name[2:] if name.startswith("__") and name[2:] in outputs else name
 
 
 def tidy(message: str) -> str:

@@ -54,11 +54,17 @@ class Parsed:
         for each in (each for each in self.refusals if lacks_memory(each.reason)):
             raise OutOfResources(f"{api.library} ran out of memory in the parser: {each.reason}")
 
-    def inputs(self) -> list[Any]:
-        return [self.network.get_input(i) for i in range(self.network.num_inputs)]
+    def inputs(self) -> dict[str, Any]:
+        """By the model's names."""
+        tensors, outputs = (
+            map(self.network.get_input, range(self.network.num_inputs)),
+            self.outputs(),
+        )
+        return {library.input_name(tensor.name, outputs): tensor for tensor in tensors}
 
-    def outputs(self) -> list[Any]:
-        return [self.network.get_output(i) for i in range(self.network.num_outputs)]
+    def outputs(self) -> dict[str, Any]:
+        tensors = map(self.network.get_output, range(self.network.num_outputs))
+        return {tensor.name: tensor for tensor in tensors}
 
 
 def _reason(error: Any) -> str:
@@ -81,14 +87,14 @@ def describe(
         return all_refusals(api, path, parsed)
     declared = {tensor.name: tensor for tensor in (*facts.outputs, *facts.inputs)}
 
-    def tensors(found: list[Any]) -> tuple[Tensor, ...]:
+    def tensors(found: dict[str, Any]) -> tuple[Tensor, ...]:
         described = []
-        for index, tensor in enumerate(found):
-            shape, dims = tuple(tensor.shape), declared[tensor.name].dims
+        for index, (name, tensor) in enumerate(found.items()):
+            shape, dims = tuple(tensor.shape), declared[name].dims
             dims = dims if len(dims) == len(shape) else (None,) * len(shape)
             dims = tuple(dim if size < 0 else None for size, dim in zip(shape, dims, strict=True))
             dtype = api.dtype(tensor.dtype)
-            described.append(Tensor(index, tensor.name, dtype, shape, dims, tensor.is_shape_tensor))
+            described.append(Tensor(index, name, dtype, shape, dims, tensor.is_shape_tensor))
         return tuple(described)
 
     return tensors(parsed.inputs()), tensors(parsed.outputs())

@@ -1,0 +1,1 @@
+"""ONNX Runtime's fused operators, written as standard ones."""

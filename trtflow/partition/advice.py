@@ -1,0 +1,89 @@
+"""What to tell a user whose graph the builder does not take. Only what can work is suggested."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+
+from trtflow.artifacts import Context
+from trtflow.backends import Backend
+from trtflow.backends.options import BuildOptions, Refusal
+from trtflow.config.precisions import precision_named
+from trtflow.graph.cached import facts_of
+from trtflow.graph.facts import WEIGHTED
+from trtflow.system.errors import CannotRun, OutOfResources, TrtflowError
+
+_QUANTIZED = re.compile(r"Quantize|^QLinear|^Q[A-Z][a-z]|Integer|NBits")
+_REQUANTIZE = (
+    "It is quantized in a form that is for ONNX Runtime. Give the model as it was before that,"
+    " with precision=int8 and `data`."
+)
+
+
+def for_graph(path: Path, refusals: Sequence[Refusal], backend: Backend, context: Context) -> str:
+    if obstacle := obstacle_to_partitioning(path, refusals, backend, context):
+        return obstacle
+    if any(_QUANTIZED.search(each.operator) for each in refusals):
+        return f"{_REQUANTIZE}\n  Or run it as it is, on the CPU:  backend=onnxruntime"
+    if refusals and not _leaves_work(path, refusals):
+        return "That leaves TensorRT nothing to do. Run the model on the CPU:  backend=onnxruntime"
+    what = "them" if refusals else "what it lacks"
+    return f"Run {what} on ONNX Runtime and the rest on TensorRT:  partition.enabled=true"
+
+
+def obstacle_to_partitioning(
+    path: Path, refusals: Sequence[Refusal], backend: Backend, context: Context
+) -> str | None:
+    """Cutting a graph starts with running all of it on ONNX Runtime."""
+    from trtflow.graph.session import Session
+
+    precision = precision_named(facts_of(path, context).precision)
+    if not precision.on_cpu:
+        return f"ONNX Runtime's CPU provider can't take part in {precision.name}:  precision=fp16"
+    try:
+        Session(path, optimize=False)
+    except CannotRun as error:
+        if "not a registered function/op" not in str(error) and "No Op registered" not in str(
+            error
+        ):
+            return f"The graph can't be cut around that, as {error}"
+        return backend.advice_on_plugins([each.operator for each in refusals])
+    return None
+
+
+def _leaves_work(path: Path, refusals: Sequence[Refusal]) -> bool:
+    from trtflow.graph import io
+
+    refused = {each.node for each in refusals}
+    nodes = list(io.read(path).graph)
+    heavy = [node for node in nodes if node.op_type in WEIGHTED]
+    return any(node.name not in refused for node in heavy or nodes)
+
+
+def for_settings(asked: BuildOptions, build: Callable[[BuildOptions], object]) -> str | None:
+    """The settings without which the graph builds, if there are such."""
+    defaults = {each.name: each.default for each in fields(asked) if each.name in asked.given()}
+
+    def builds_without(names: Sequence[str]) -> bool:
+        try:
+            build(replace(asked, **{name: defaults[name] for name in names}))  # type: ignore[arg-type]
+        except OutOfResources:
+            raise
+        except TrtflowError:
+            return False
+        return True
+
+    blamed = list(defaults)
+    if not (blamed and builds_without(blamed)):
+        return None
+    for name in defaults:
+        others = [each for each in blamed if each != name]
+        if others and builds_without(others):
+            blamed = others
+    return f"It builds without {' and '.join(f'build.{name}' for name in blamed)}:  {unset(blamed)}"
+
+
+def unset(names: Sequence[str]) -> str:
+    return " ".join(
+        f"'build.{name}=[]'" if name == "target_gpus" else f"build.{name}=null" for name in names
+    )
