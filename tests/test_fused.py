@@ -1,3 +1,4 @@
+# ruff: noqa: E501
 """ONNX Runtime's fused operators in standard form, against its own kernels."""
 
 from pathlib import Path
@@ -37,6 +38,7 @@ ARRAYS = {
     "table": noise(7, 16),
     "image": noise(1, 4, 6, 6),
     "filter": noise(4, 4, 1, 1),
+    "rows": np.concatenate([noise(9, 4), np.zeros((1, 4), np.float32)]),
     "four": noise(4),
     "cos": noise(9, 2),
     "sin": noise(9, 2, seed=1),
@@ -86,6 +88,22 @@ y = RotaryEmbedding<rotary_embedding_dim=2, num_heads=4>(x, places, cos1, sin1)
 """.strip().splitlines()
 
 
+TABULAR = """
+y = Scaler<offset=[1.0], scale=[0.5]>(ids)
+y = Scaler<offset=[1.0, 2.0, 3.0, 4.0], scale=[0.5, 1.0, 2.0, 3.0]>(rows)
+y = Normalizer<norm="L1">(rows)
+y = Normalizer<norm="L2">(rows)
+y = Normalizer<norm="MAX">(rows)
+y = Binarizer<threshold=0.5>(rows)
+y = Imputer<imputed_value_floats=[1.0, 2.0, 3.0, 4.0], replaced_value_float=0.0>(rows)
+y = ArrayFeatureExtractor(row, places)
+y = ArrayFeatureExtractor(x, offset)
+y = LinearRegressor<coefficients=[1.0, 2.0, 3.0, 4.0], intercepts=[0.5]>(rows)
+label, y = LinearClassifier<classlabels_ints=[7, 3], coefficients=[1.0, 2.0, 3.0, 4.0, -4.0, 1.0, 0.0, 2.0], intercepts=[0.5, 1.0], post_transform="LOGISTIC">(rows)
+label, y = LinearClassifier<classlabels_ints=[7, 3], coefficients=[1.0, 2.0, 3.0, 4.0, -4.0, 1.0, 0.0, 2.0], intercepts=[0.5, 1.0], post_transform="SOFTMAX">(rows)
+""".strip().splitlines()
+
+
 def single(line, opset):
     node = onnx.parser.parse_node(line)
     inputs = {name: ARRAYS[name] for name in node.input if name}
@@ -115,6 +133,7 @@ def outputs_of(model, inputs):
 @pytest.mark.parametrize(
     ("line", "opsets"),
     [(line.replace("= ", "= com.microsoft.", 1), (11, 18)) for line in USES]
+    + [(line.replace("= ", "= ai.onnx.ml.", 1), (11, 18)) for line in TABULAR]
     + [("y = SimplifiedLayerNormalization<epsilon=0.1>(x, row)", (11, 18))]
     + [("y = LayerNormalization<axis=1>(x, flat, flat)", (14,))],
 )

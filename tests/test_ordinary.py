@@ -218,6 +218,15 @@ def test_a_large_phase_stays_in_fp32_from_its_last_product(scale, wanted):
     assert found == wanted
 
 
+@pytest.mark.parametrize(("mean", "wanted"), [(4.0, set()), (2020.0, {"centred", "scaled"})])
+def test_an_input_far_from_zero_is_standardized_in_fp32(mean, wanted):
+    text = """(float[2,8] x) => (float[2,8] y) {
+        centred = Sub(x, mean)
+        scaled = Div(centred, spread)
+        y = MatMul(scaled, w) }"""
+    assert kept(text, {"x": noise(2, 8) + mean}, mean=mean, spread=2.0, w=noise(8, 8)) == wanted
+
+
 def test_each_branch_on_an_integer_is_measured_and_converted():
     model = graphs.write(
         """(float[2,16] x, int64 sr) => (float[2,16] y) {

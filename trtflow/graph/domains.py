@@ -103,12 +103,12 @@ def _indexed_size(use: _Use) -> int | None:
         depth := constant(node.inputs[1])
     ) is not None:
         return int(depth.item())
-    if use.index != 1 or not node.op_type.startswith(("Gather", "Scatter", "ArrayFeature")):
+    if use.index != 1 or not node.op_type.startswith(("Gather", "Scatter")):
         return None
     shape = node.inputs[0].shape if node.inputs[0] is not None else None
     if shape is None:
         return 1
-    axis = -1 if node.op_type == "ArrayFeatureExtractor" else node.attributes.get_int("axis", 0)
+    axis = node.attributes.get_int("axis", 0)
     sizes = list(shape) if node.op_type.endswith("ND") else [shape[axis]]
     return min(size if isinstance(size, int) else 1 for size in sizes)
 

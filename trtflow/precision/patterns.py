@@ -9,6 +9,7 @@ from trtflow.graph.nodes import SHAPE_ONLY, constant, floats, is_float, moves
 
 _SUMS = ("ReduceMean", "ReduceSum", "GlobalAveragePool")
 _STATISTIC_STEPS = ("Add", "Sub", "Sqrt", "Pow", "Reciprocal", "Clip", "Max", "Cast", "Relu", "Abs")
+_MOST_SPREADS = 8  # from zero, at which fp16 still has a value to 0.004 of its spread
 _FIXED_POINT = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
 
 
@@ -64,6 +65,20 @@ def _until_applied(statistic: ir.Value, steps: int = 10) -> list[ir.Node]:
             rest = _until_applied(user.outputs[0], steps - 1)
             found += [user, *rest] if rest else []
     return found
+
+
+def standardizations(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
+    """`(x - mean) * scale` of an input that is far from zero for its spread, such as a year."""
+    for node in (node for node in nodes if node.op_type == "Sub"):
+        mean = constant(node.inputs[1])
+        if mean is None or _producer(node.inputs[0]) is not None:
+            continue
+        for user in node.outputs[0].consumers():
+            factor = constant(user.inputs[1]) if user.op_type in ("Mul", "Div") else None
+            if factor is not None and factor.size in (1, mean.size) and factor.all():
+                power = 1 if user.op_type == "Mul" else -1
+                if np.abs(mean.ravel() * factor.ravel() ** power).max() > _MOST_SPREADS:
+                    yield from (node, user)
 
 
 def guarded_divisions(nodes: Sequence[ir.Node], smallest: float) -> Iterator[ir.Node]:

@@ -40,6 +40,7 @@ def keep_in_fp32(
     kept = {node: _SENSITIVE[node.op_type] for node in nodes if node.op_type in _SENSITIVE}
     for reason, found in (
         ("part of a normalization", patterns.normalizations(nodes)),
+        ("takes a large offset from an input", patterns.standardizations(nodes)),
         ("guards a division with a tiny constant", patterns.guarded_divisions(nodes, SMALLEST)),
         ("arithmetic on sizes, positions or masks", patterns.index_arithmetic(nodes)),
         ("computes or takes coordinates", positions.coordinates(nodes)),

@@ -1,1 +1,1 @@
-"""ONNX Runtime's fused operators, written as standard ones."""
+"""ONNX Runtime's fused operators and those of ai.onnx.ml, written as standard ones."""

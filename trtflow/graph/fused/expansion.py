@@ -7,11 +7,11 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from trtflow.graph.fused import activations, attention, normalizations
+from trtflow.graph.fused import activations, attention, normalizations, tabular
 from trtflow.graph.fused.writer import NoStandardForm, Writer, require
 from trtflow.graph.shapes import infer_types
 
-_DOMAIN = "com.microsoft"
+_DOMAIN, _ML = "com.microsoft", "ai.onnx.ml"
 _FIRST_OPSET = 11  # with Range, and negative axes
 _FORMS: dict[tuple[str, str], Callable[..., Any]] = {
     (_DOMAIN, "Gelu"): activations.gelu,
@@ -30,12 +30,22 @@ _FORMS: dict[tuple[str, str], Callable[..., Any]] = {
     (_DOMAIN, "Attention"): attention.attention,
     (_DOMAIN, "MultiHeadAttention"): attention.multi_head_attention,
     (_DOMAIN, "RotaryEmbedding"): attention.rotary_embedding,
+    (_ML, "Scaler"): tabular.scaler,
+    (_ML, "Normalizer"): tabular.normalizer,
+    (_ML, "Binarizer"): tabular.binarizer,
+    (_ML, "Imputer"): tabular.imputer,
+    (_ML, "ArrayFeatureExtractor"): tabular.array_feature_extractor,
+    (_ML, "LinearRegressor"): tabular.linear_regressor,
+    (_ML, "LinearClassifier"): tabular.linear_classifier,
 }
 
 
 def expand(model: ir.Model) -> list[str]:
     """The operators that were replaced, in a model whose types have been inferred."""
-    opset, replaced = model.opset_imports.get("", 0), []
+    if all(node.domain == _ML for node in model.graph) or "" not in model.opset_imports:
+        # No node depends on the standard opset, so sklearn-onnx gives an early one, or none.
+        model.opset_imports[""] = max(model.opset_imports.get("", 0), _FIRST_OPSET)
+    opset, replaced = model.opset_imports[""], []
     # A form can depend on a shape, which is known only once the nodes ahead are standard.
     while done := [node for node in _fused_nodes(model, opset) if _replace(node, opset)]:
         replaced += [node.op_type for node in done]

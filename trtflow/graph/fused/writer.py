@@ -93,6 +93,6 @@ class Writer:
 
     def along(self, operator: str, x: ir.Value, axes: list[int], **attributes: int) -> ir.Value:
         """For operators whose axes were an attribute, and are now an input."""
-        if self.opset >= (18 if operator == "ReduceMean" else 13):
+        if self.opset >= (13 if operator in ("ReduceSum", "Unsqueeze") else 18):
             return self.node(operator, x, self.ints(*axes), **attributes)
         return self.node(operator, x, axes=axes, **attributes)
