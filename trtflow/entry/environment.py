@@ -11,8 +11,8 @@ from trtflow.system import gpu
 from trtflow.system.errors import TrtflowError
 
 _LIBRARIES = (
-    "tensorrt-rtx tensorrt cuda-bindings onnx onnx-ir onnxruntime numpy mlflow hydra-core"
-    " torch transformers"
+    "tensorrt-rtx tensorrt-rtx-cu12 tensorrt tensorrt-cu12 tensorrt-cu13 cuda-bindings "
+    "onnx onnx-ir onnxruntime numpy mlflow hydra-core torch transformers"
 )
 
 

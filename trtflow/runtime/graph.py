@@ -48,11 +48,16 @@ def capture(stream: Stream, work: Callable[[], None], *, in_order: bool) -> Grap
 
 def _hold_back(template: Any) -> None:
     """A programmatic edge lets a kernel start while the one before it runs; a plain one doesn't."""
-    count = check(cu.cuGraphGetEdges(template, 0))
-    edges = zip(*cu.cuGraphGetEdges(template, count)[1:4], strict=True) if count else ()
+    # cuda-bindings 12 has the forms that know an edge's type under other names.
+    get, remove, add = (
+        getattr(cu, f"{name}_v2", None) or getattr(cu, name)
+        for name in ("cuGraphGetEdges", "cuGraphRemoveDependencies", "cuGraphAddDependencies")
+    )
+    count = check(get(template, 0))
+    edges = zip(*get(template, count)[1:4], strict=True) if count else ()
     chosen = [(a, b, kind) for a, b, kind in edges if kind.type]
     if not chosen:
         return
     sources, targets, kinds = map(list, zip(*chosen, strict=True))
-    check(cu.cuGraphRemoveDependencies(template, sources, targets, kinds, len(chosen)))
-    check(cu.cuGraphAddDependencies(template, sources, targets, None, len(chosen)))
+    check(remove(template, sources, targets, kinds, len(chosen)))
+    check(add(template, sources, targets, None, len(chosen)))

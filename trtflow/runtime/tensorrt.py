@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtflow.artifacts import Library, Manifest
-from trtflow.backends.tensorrt import library
+from trtflow.backends.tensorrt import library, packages
 from trtflow.flow.digest import digest
 from trtflow.runtime.base import LoadedEngine, LoadOptions
 from trtflow.system import gpu
@@ -81,7 +81,7 @@ def _reader_of(path: Path, plan: bytes, manifest: Manifest | None) -> Library:
     if built.version and not library.reads(found, built, forward):
         raise TrtflowError(
             f"{path} was built with {built}, but this is {found}.\n  Build it again here, or:"
-            f"  pip install {library.requirement(built.name, built.version)}"
+            f"  pip install {packages.requirement(built.name, built.version)}"
         )
     return found
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from trtflow.system.errors import TrtflowError
 from trtflow.system.timing_lock import TimingLock
 
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 OUT_OF_MEMORY = "the GPU is out of memory. Free some of it, or use smaller shapes or fewer `jobs`."
 
 
@@ -65,15 +66,28 @@ _assumed: list[tuple[Gpu, ...]] = []
 
 
 @functools.cache
+def driver_cuda() -> int | None:
+    """The newest major version of CUDA that the driver runs. Asking does not start CUDA."""
+    version = ctypes.c_int()
+    with suppress(OSError):
+        ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000 or None
+
+
+@functools.cache
 def _discover() -> tuple[Gpu, ...]:
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        ctypes.CDLL(_DRIVER)
     except OSError as error:
         _refuse_if_present(f"its driver's library does not load: {error}")
         return ()
     from cuda.bindings import driver as cu
 
-    (status,) = cu.cuInit(0)
+    try:
+        (status,) = cu.cuInit(0)
+    except RuntimeError as error:  # the driver lacks a function that the bindings need
+        _refuse_if_present(f"its driver is too old: {error}")
+        return ()
     if status != cu.CUresult.CUDA_SUCCESS:
         if status != cu.CUresult.CUDA_ERROR_NO_DEVICE:
             _refuse_if_present(f"CUDA does not start: {status.name}")

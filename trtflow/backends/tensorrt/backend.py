@@ -10,7 +10,7 @@ from typing import Any
 from trtflow.artifacts import Context, Library, Manifest, Plan, Profiles, Tensor
 from trtflow.backends.base import Backend
 from trtflow.backends.options import BuildOptions, CannotBuild, NoPlan, Refusal, Unsupported
-from trtflow.backends.tensorrt import library
+from trtflow.backends.tensorrt import library, packages
 from trtflow.config.precisions import FP16, PRECISIONS, precision_named
 from trtflow.flow.digest import digest
 from trtflow.graph.cached import facts_of
@@ -39,8 +39,8 @@ class TensorRT(Backend):
 
     @classmethod
     def requirements(cls, built: Library) -> list[str]:
-        pinned = library.requirement(built.name, built.version)
-        return ["cuda-python>=13,<14", "nvidia-ml-py", pinned]
+        pinned = packages.requirement(built.name, built.version)
+        return [packages.bindings_requirement(built.name), "nvidia-ml-py", pinned]
 
     @classmethod
     def compiles_at_load(cls, built: Library) -> bool:
@@ -73,7 +73,7 @@ class TensorRT(Backend):
         if self.library.name == "rtx" and any(map(library.is_shipped_plugin, operators)):
             return (
                 "That is a plugin of standard TensorRT, which TensorRT-RTX does not have.\n"
-                f"  {library.install_hint('standard', None)}\n"
+                f"  {packages.install_hint('standard')}\n"
                 "  Then build with it, on a GPU:  tensorrt.library=standard"
             )
         return (

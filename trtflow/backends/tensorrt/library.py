@@ -16,13 +16,14 @@ from typing import Any
 
 from trtflow.artifacts import Library
 from trtflow.backends.options import BuildOptions
+from trtflow.backends.tensorrt import packages
+from trtflow.backends.tensorrt.packages import install_hint, numbers
 from trtflow.flow.digest import installed, installed_now
 from trtflow.system import files
 from trtflow.system.errors import OutOfResources, TrtflowError, lacks_memory, unknown
 from trtflow.system.gpu import OUT_OF_MEMORY
 
 _MODULES = {"rtx": ("tensorrt_rtx",), "standard": ("tensorrt", "tensorrt_lean")}
-_INSTALL = {"rtx": "tensorrt-rtx", "standard": "tensorrt"}
 _DTYPES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -40,14 +41,27 @@ def module_name(name: str, *, to_build: bool = False) -> str | None:
 
 def find(name: str | None, *, to_build: bool = False, wanted: str | None = None) -> Library:
     """The installed library of that name, without importing it; by default the standard one."""
+    if (
+        name is None
+        and packages.version_of("tensorrt")
+        and not module_name("standard", to_build=True)
+    ):
+        raise TrtflowError(
+            "the package `tensorrt` is installed, but without the library that it should bring.\n"
+            f"  {install_hint('standard')}\n"
+            "  Or build with TensorRT-RTX:  tensorrt.library=rtx"
+        )
     name = name or ("standard" if module_name("standard", to_build=to_build) else "rtx")
     module = module_name(name, to_build=to_build)
     if module is None:
         raise TrtflowError(
             f"{str(Library(name, '')).strip()} is not installed.\n  {install_hint(name, wanted)}"
         )
-    version = installed().get(module.replace("_", "-"))
-    return Library(name, version or importlib.import_module(module).__version__)
+    found = Library(
+        name, packages.version_of(module) or importlib.import_module(module).__version__
+    )
+    packages.require_driver(found)
+    return found
 
 
 def fingerprint() -> object:
@@ -58,19 +72,9 @@ def fingerprint() -> object:
     ]
 
 
-def install_hint(name: str, version: str | None) -> str:
-    return f"Install it:  pip install {requirement(name, version)}"
-
-
-def requirement(name: str, version: str | None) -> str:
-    return _INSTALL[name] + (f"=={version}" if version else "")
-
-
 def reads(found: Library, built: Library, forward: bool = False) -> bool:
     """A plan is tied to its library's major, minor and patch version, unless built to go forward."""
-    mine, its = (
-        [int(part) for part in re.findall(r"\d+", each.version)[:3]] for each in (found, built)
-    )
+    mine, its = (numbers(each.version)[:3] for each in (found, built))
     return mine == its or (forward and mine > its and mine[0] - its[0] <= 1)
 
 
@@ -130,7 +134,7 @@ def needs_gpu(library: Library, options: BuildOptions) -> bool:
 def check_options(library: Library, options: BuildOptions) -> None:
     """Refuse by name what this library would refuse late, or accept and ignore."""
     given = options.given()
-    version = tuple(int(part) for part in re.findall(r"\d+", library.version)[:2])
+    version = numbers(library.version)[:2]
     lacks = [] if options.target_gpus == ("current",) else ["target_gpus"]
     if library.name == "rtx":
         lacks = [
@@ -176,9 +180,7 @@ class Api:
         try:
             self.trt: Any = importlib.import_module(str(module))
         except (ImportError, OSError) as error:
-            raise TrtflowError(
-                f"{module} does not load: {error}\n  {install_hint(name, None)}"
-            ) from None
+            raise TrtflowError(f"{module} does not load: {error}\n  {install_hint(name)}") from None
         self.library = Library(name, self.trt.__version__)
         self.is_rtx = name == "rtx"
         self._plugins: dict[Path, tuple[ctypes.CDLL, str]] = {}
