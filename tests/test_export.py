@@ -1,3 +1,4 @@
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 from google.protobuf import text_format
 
 import graphs
+import trtflow
 from conftest import refused, run
 from trtflow.artifacts import Library
 from trtflow.export import triton
@@ -66,3 +68,20 @@ def test_the_python_backend_takes_requests_of_any_length_together():
     unnamed = tuple(replace(each, dims=(None,) * 3) for each in manifest.outputs)
     assert parsed(triton.config(replace(manifest, outputs=unnamed), "m")) == config
     assert config.HasField("dynamic_batching") and config.input[0].allow_ragged_batch
+
+
+def test_triton_is_told_of_plugins_dla_and_a_version_compatible_plan():
+    engine = open_engine(run("pipeline=build", graphs.dense(), "+dims.batch=2").folder)
+    build = {"version_compatible": True, "dla_core": 1, "plugins": ["libmine.so"]}
+    manifest = replace(engine.manifest, library=Library("standard", "10.3"), build=build)
+    engine, plugin = replace(engine, manifest=manifest), Path("libmine.so")
+    with pytest.raises(trtflow.TrtflowError, match=r"libmine\.so(.|\n)*tensorrt\.plugins"):
+        triton.export(engine, Path("repo"), "m")
+    plugin.write_text("code")
+    serve = shlex.split(triton.export(engine, Path("repo"), "m", [plugin])["serve"])
+    assert "--backend-config=tensorrt,version-compatible=true" in serve
+    assert Path(serve[-1].removeprefix("--backend-config=tensorrt,plugins=")).read_text() == "code"
+    (group,) = parsed(Path("repo/m/config.pbtxt").read_text()).instance_group
+    assert [(each.kind, each.device_id) for each in group.secondary_devices] == [(0, 1)]
+    state = replace(manifest, outputs=(*manifest.outputs, *manifest.inputs))
+    assert triton.backend_for(state) == "python"

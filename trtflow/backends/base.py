@@ -87,6 +87,11 @@ class Backend(ABC):
         return {}
 
     @property
+    def fuses_pairs(self) -> bool:
+        """Whether it wants Q/DQ typed fp16, and around residuals and pools too."""
+        return False
+
+    @property
     def builds_quickly(self) -> bool:
         """Whether a build is short enough to be made just to see if it fails."""
         return True
@@ -104,6 +109,10 @@ class Backend(ABC):
         for name in options.given():
             raise TrtflowError(f"build.{name} is TensorRT's; backend={self.name} can't honour it.")
         return None
+
+    def remarks(self, plan: Plan) -> list[str]:
+        """What the user should know of a plan that it has built."""
+        return []
 
     @property
     def slow_precisions(self) -> tuple[str, ...]:

@@ -27,6 +27,8 @@ class Precision:
     on_cpu: bool = True
     """Whether ONNX Runtime's CPU provider has kernels for it."""
     on_dla: bool = False
+    least_capability: int = 0
+    """Of the first GPUs that compute in it, such as 89 for sm89."""
 
     @property
     def is_quantized(self) -> bool:
@@ -46,9 +48,17 @@ class Precision:
 _TABLE = (
     Precision(FP32, "FLOAT", tolerance=0.005),
     Precision(FP16, "FLOAT16", tolerance=0.01, can_overflow=True, on_dla=True),
-    Precision("bf16", "BFLOAT16", tolerance=0.05, opset=22, on_cpu=False),
+    Precision("bf16", "BFLOAT16", tolerance=0.05, opset=22, on_cpu=False, least_capability=80),
     Precision("int8", "INT8", opset=19, largest=127, can_overflow=True, on_dla=True),
-    Precision("fp8", "FLOAT8E4M3FN", opset=19, largest=448, can_overflow=True, on_cpu=False),
+    Precision(
+        "fp8",
+        "FLOAT8E4M3FN",
+        opset=19,
+        largest=448,
+        can_overflow=True,
+        on_cpu=False,
+        least_capability=89,
+    ),
 )
 PRECISIONS = {row.name: row for row in _TABLE}
 

@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from trtflow.artifacts import Engine, Manifest, Tensor
 from trtflow.export import shipping
 from trtflow.records.manifest import copy_engine
 from trtflow.system import files
-from trtflow.system.errors import TrtflowError
+from trtflow.system.errors import TrtflowError, listed
 
 _TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bool": "BOOL"}
 _TYPES |= {f"{u}int{bits}": f"{u}int{bits}".upper() for u in ("", "u") for bits in (8, 16, 32, 64)}
@@ -33,7 +34,8 @@ class TritonPythonModel:
     def initialize(self, args):
         from trtflow_loader import load
 
-        self.engine = load(HERE, device=int(args["model_instance_device_id"]))
+        plugins = sorted(HERE.glob("plugins/*/*"), key=lambda path: int(path.parent.name))
+        self.engine = load(HERE, device=int(args["model_instance_device_id"]), plugins=plugins)
 
     def execute(self, requests):
         # All are submitted first, so that they can run as one batch. Each fails alone.
@@ -68,8 +70,11 @@ def backend_for(manifest: Manifest) -> str:
     return own if own and manifest.is_plain and not scalars else "python"
 
 
-def export(engine: Engine, repository: Path, name: str) -> dict[str, str]:
+def export(
+    engine: Engine, repository: Path, name: str, plugins: Sequence[Path] = ()
+) -> dict[str, str]:
     manifest, home = engine.manifest, repository / name
+    copies = _plugin_copies(manifest, plugins)
     backend, written = backend_for(manifest), home / "config.pbtxt"
     text = written.read_text("utf-8") if written.exists() else config(manifest, name)
     # A config that does not batch is right for any engine.
@@ -83,6 +88,8 @@ def export(engine: Engine, repository: Path, name: str) -> dict[str, str]:
     try:
         file_name = "model.plan" if backend == "tensorrt" else backends.file_name(manifest)
         copy_engine(engine, staged / file_name)
+        for place, source in copies.items():
+            files.copy(source, staged / place)
         if backend == "python":
             shipping.copy_runtime(staged / "code")
             (staged / "model.py").write_text(_MODEL_PY)
@@ -104,7 +111,31 @@ def export(engine: Engine, repository: Path, name: str) -> dict[str, str]:
         facts["in Triton's Python"] = shlex.join(
             ["pip", "install", "-r", str(version / "requirements.txt")]
         )
-    return facts | {"serve": shlex.join(["tritonserver", f"--model-repository={repository}"])}
+    serve = ["tritonserver", f"--model-repository={repository}"]
+    if backend == "tensorrt" and manifest.build.get("version_compatible"):
+        facts["needs"] += " or later"
+        serve.append("--backend-config=tensorrt,version-compatible=true")
+    if backend == "tensorrt" and copies:
+        paths = ";".join(str(version / place) for place in copies)
+        serve.append(f"--backend-config=tensorrt,plugins={paths}")
+    return facts | {"serve": shlex.join(serve)}
+
+
+def _plugin_copies(manifest: Manifest, given: Sequence[Path]) -> dict[str, Path]:
+    """By their places in a version's folder, which keep the order of loading.
+
+    The manifest has only their names: a record does not get to choose the code that is shipped.
+    """
+    needed = manifest.build.get("plugins")
+    if not (isinstance(needed, list) and needed):
+        return {}
+    names = [path.name for path in given]
+    if lacking := [name for name in needed if name not in names]:
+        raise TrtflowError(
+            f"this engine was built with the plugins {listed(lacking)}, which Triton needs too.\n"
+            "  Say where they are:  'tensorrt.plugins=[PATH]'"
+        )
+    return {f"plugins/{number}/{path.name}": path.expanduser() for number, path in enumerate(given)}
 
 
 def config(manifest: Manifest, name: str) -> str:
@@ -123,6 +154,8 @@ def config(manifest: Manifest, name: str) -> str:
     group = "kind: KIND_GPU" if backends.named(manifest.backend).uses_gpu else "kind: KIND_CPU"
     if backend == "tensorrt":
         group += f" profile: {json.dumps([str(index) for index in range(len(manifest.profiles))])}"
+        if (core := manifest.build.get("dla_core")) is not None:
+            group += f" secondary_devices {{ kind: KIND_NVDLA device_id: {int(str(core))} }}"
     lines.append(f"instance_group {{ {group} }}")
     if merges:
         lines.append(_BATCHER)

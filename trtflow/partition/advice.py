@@ -20,10 +20,13 @@ _REQUANTIZE = (
 )
 
 
-def for_graph(path: Path, refusals: Sequence[Refusal], backend: Backend, context: Context) -> str:
-    if obstacle := obstacle_to_partitioning(path, refusals, backend, context):
+def for_graph(
+    path: Path, refusals: Sequence[Refusal], backend: Backend, context: Context, *, converted: bool
+) -> str:
+    """`converted` says that its precision is this run's choice, and not the model's own."""
+    if obstacle := obstacle_to_partitioning(path, refusals, backend, context, converted=converted):
         return obstacle
-    if any(_QUANTIZED.search(each.operator) for each in refusals):
+    if not converted and any(_QUANTIZED.search(each.operator) for each in refusals):
         return f"{_REQUANTIZE}\n  Or run it as it is, on the CPU:  backend=onnxruntime"
     if refusals and not _leaves_work(path, refusals):
         return "That leaves TensorRT nothing to do. Run the model on the CPU:  backend=onnxruntime"
@@ -32,14 +35,15 @@ def for_graph(path: Path, refusals: Sequence[Refusal], backend: Backend, context
 
 
 def obstacle_to_partitioning(
-    path: Path, refusals: Sequence[Refusal], backend: Backend, context: Context
+    path: Path, refusals: Sequence[Refusal], backend: Backend, context: Context, *, converted: bool
 ) -> str | None:
     """Cutting a graph starts with running all of it on ONNX Runtime."""
     from trtflow.graph.session import Session
 
     precision = precision_named(facts_of(path, context).precision)
     if not precision.on_cpu:
-        return f"ONNX Runtime's CPU provider can't take part in {precision.name}:  precision=fp16"
+        remedy = "Ask for:  precision=fp16" if converted else "Export the model in fp32 or fp16."
+        return f"ONNX Runtime's CPU provider can't take part in {precision.name}. {remedy}"
     try:
         Session(path, optimize=False)
     except CannotRun as error:

@@ -11,7 +11,7 @@ from trtflow.config.precisions import FP16, FP32, precision_named
 from trtflow.graph import casting, io
 from trtflow.graph.facts import PRODUCTS, Seen
 from trtflow.graph.shapes import infer_types
-from trtflow.precision import policy, quantize, shares
+from trtflow.precision import placement, policy, quantize, shares
 from trtflow.precision.pins import pinned
 from trtflow.precision.request import Request
 
@@ -52,6 +52,8 @@ def convert(
             model = quantize.quantize(
                 model, set(quantized), peaks or {}, precision, request.for_cpu
             )
+            if request.fuses_pairs:
+                placement.add_pairs(model, quantized, {*kept, *pins}, peaks or {}, precision)
             infer_types(model)
     else:
         lacking = (n for n in model.graph.all_nodes() if n.op_type in request.lacking)
@@ -64,9 +66,12 @@ def convert(
         named += [KeptNode(name, why, pins.get(name, FP32)) for name, why in unquantized.items()]
     else:
         dtype = ir.DataType.FLOAT16 if precision.is_quantized else ir.DataType[precision.onnx_type]
-        # In fp16, TensorRT-RTX's quantized products give NaN, so their Q/DQ stay typed fp32.
-        pairs = (n.name for n in model.graph if n.op_type in ("QuantizeLinear", "DequantizeLinear"))
-        wide = {*kept, *quantized, *pairs}
+        wide = set(kept)
+        if request.fuses_pairs:
+            placement.fit_scales_to_fp16(model)
+        else:  # in fp16, TensorRT-RTX's quantized products give NaN, so their Q/DQ stay typed fp32
+            pairs = ("QuantizeLinear", "DequantizeLinear")
+            wide |= {*quantized, *(str(n.name) for n in model.graph if n.op_type in pairs)}
         casting.lower(model, dtype, {node for node in model.graph.all_nodes() if node.name in wide})
         named += [KeptNode(name, why, FP16) for name, why in unquantized.items()]
         named += [

@@ -14,6 +14,8 @@ class Request:
     pins: dict[str, tuple[str, ...]] = field(default_factory=dict)
     lacking: dict[str, str] = field(default_factory=dict)
     for_cpu: bool = False
+    fuses_pairs: bool = False
+    """Whether the backend wants Q/DQ in fp16, and around residuals and pools too."""
     around: str = FP16
     """The precision of what is not quantized."""
     fp32_sums: bool = False

@@ -43,19 +43,23 @@ def build(
         except TrtflowError as error:
             failure = error
         refusals = failure.refusals if isinstance(failure, CannotBuild) else ()
-        remedies = []
+        converted, remedies = network.conversion is not None, []
         if isinstance(failure, CannotBuild) and backend.builds_quickly:
             if blamed := advice.for_settings(asked, attempt):
                 raise TrtflowError(f"{failure}\n  {blamed}")
         elif isinstance(failure, CannotBuild) and asked.given():
             remedies.append(f"To rule out the settings:  {advice.unset(list(asked.given()))}")
         if may_cut:
-            obstacle = advice.obstacle_to_partitioning(network.path, refusals, backend, context)
+            obstacle = advice.obstacle_to_partitioning(
+                network.path, refusals, backend, context, converted=converted
+            )
             if not obstacle:
                 return in_parts(refusals, folder)
             remedies.append(obstacle)
         elif isinstance(failure, CannotBuild):
-            remedies.append(advice.for_graph(network.path, refusals, backend, context))
+            remedies.append(
+                advice.for_graph(network.path, refusals, backend, context, converted=converted)
+            )
         if network.optimization:
             remedies.append("To rule out the rewrites:  'optimize.rewrites=[]'")
         kind = TransientError if isinstance(failure, TransientError) else TrtflowError
@@ -83,6 +87,8 @@ def build(
         )
         key += [settings.partition, samples, versions()]
     plan = context.cached(key, make)
+    for remark in backend.remarks(plan):
+        context.warn(remark)
     for dumped in plan.path.parent.glob("subgraph_*") if plan.partition else ():
         files.copy(dumped, context.folder / "subgraphs" / dumped.name)
     return plan

@@ -91,6 +91,7 @@ def convert(
         pins={FP16: fp16, FP32: fp32},
         lacking=backend.lacking(asked.name),
         for_cpu=not backend.uses_gpu,
+        fuses_pairs=backend.fuses_pairs,
         around=around or backend.around,
         fp32_sums=fp32_sums,
         optimization=network.optimization,

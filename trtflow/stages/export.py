@@ -27,4 +27,5 @@ def export(
     )
     if obstacle := engine.manifest.obstacle_to_shipping():
         raise TrtflowError(f"the engine was not exported: {obstacle}")
-    return Description(triton.export(engine, (dir or context.folder / "triton").absolute(), name))
+    repository = (dir or context.folder / "triton").absolute()
+    return Description(triton.export(engine, repository, name, settings.tensorrt.plugins))

@@ -38,7 +38,7 @@ def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
             if settings.partition.enabled and not isinstance(error, OutOfResources):
                 return OnnxRuntime(settings.machine).parse(path, context)
             if isinstance(error, Unsupported):
-                remedy = advice.for_graph(path, error.refusals, backend, context)
+                remedy = advice.for_graph(path, error.refusals, backend, context, converted=False)
                 raise Unsupported(backend.library, error.refusals, remedy) from None
             raise
 

@@ -1,6 +1,7 @@
 """Parsing and building in a process of their own, because the native code can abort."""
 
 import functools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import Any
 from trtflow.artifacts import Context, Library, Manifest, Plan, Profiles, Tensor
 from trtflow.backends.base import Backend
 from trtflow.backends.options import BuildOptions, CannotBuild, NoPlan, Refusal, Unsupported
-from trtflow.backends.tensorrt import library, packages
+from trtflow.backends.tensorrt import dla, library, packages
 from trtflow.config.precisions import FP16, PRECISIONS, precision_named
 from trtflow.flow.digest import digest
 from trtflow.graph.cached import facts_of
@@ -52,7 +53,9 @@ class TensorRT(Backend):
 
     @classmethod
     def triton_backend(cls, manifest: Manifest) -> str | None:
-        return "tensorrt" if manifest.library.name == "standard" else None
+        # In the plan, an input that is also an output has another name.
+        is_renamed = {t.name for t in manifest.inputs} & {t.name for t in manifest.outputs}
+        return "tensorrt" if manifest.library.name == "standard" and not is_renamed else None
 
     @property
     def can_drop_tf32(self) -> bool:
@@ -64,6 +67,10 @@ class TensorRT(Backend):
 
     def lacking(self, precision: str) -> dict[str, str]:
         return library.lacking(self.library, precision)
+
+    @property
+    def fuses_pairs(self) -> bool:
+        return self.library.name == "standard"
 
     @property
     def builds_quickly(self) -> bool:
@@ -82,18 +89,13 @@ class TensorRT(Backend):
         )
 
     def refusals(self, path: Path, profiles: Profiles, context: Context) -> list[Refusal]:
+        """A node may parse and have no kernel. At level 0, the builder takes the first that it finds."""
+        folder, options = context.cache.new_folder(), BuildOptions()
+        if not self.builds_quickly:
+            options = BuildOptions(optimization_level=0, timing_cache=folder / "timings")
         try:
-            if not self.builds_quickly:
-                self.parse(path, context)
-            else:
-                self.build(
-                    path,
-                    Profiles(profiles.items[:1]),
-                    BuildOptions(),
-                    context.cache.new_folder(),
-                    context,
-                )
-        except Unsupported as error:
+            self.build(path, Profiles(profiles.items[:1]), options, folder, context)
+        except CannotBuild as error:
             return list(error.refusals)
         return []
 
@@ -122,13 +124,36 @@ class TensorRT(Backend):
 
     def check(self, options: BuildOptions, precision: str, context: Context) -> object:
         library.check_options(self.library, options)
-        if options.dla_core is not None and not precision_named(precision).on_dla:
-            raise TrtflowError("DLA computes in fp16 or int8. Ask for one:  precision=fp16")
+        if options.dla_core is not None:
+            dla.require_precision(self.library, precision)
+        self._require_hardware(options, precision)
         if options.tf32 is False and not self.can_drop_tf32:
             context.warn(
                 "build.tf32=false is set, but on an H100 TensorRT-RTX 1.6 rounds to TF32 regardless."
             )
         return self._gpu(options)
+
+    def _require_hardware(self, options: BuildOptions, precision: str) -> None:
+        """An engine for any GPU must still run on this one, which validates it."""
+        if not (least := precision_named(precision).least_capability):
+            return
+        targets = [each for each in options.target_gpus if each != "current"]
+        if options.hardware_compatibility == "ampere_plus":
+            targets.append("sm80")
+        if self.device and ("current" in options.target_gpus or not options.target_gpus):
+            targets.append(self.device.capability)
+        for target in targets:
+            if (found := re.fullmatch(r"sm(\d+)", target)) and int(found[1]) < least:
+                raise TrtflowError(
+                    f"{precision} needs a GPU of sm{least} or later, and this engine is for {target}."
+                    " Ask for:  precision=fp16"
+                )
+
+    def remarks(self, plan: Plan) -> list[str]:
+        on_dla, on_gpu = (plan.settings.get(key) for key in ("dla_layers", "gpu_layers"))
+        if isinstance(on_dla, list) and isinstance(on_gpu, list):
+            return [dla.summary(on_dla, on_gpu)]
+        return []
 
     def fingerprint(self) -> object:
         return library.fingerprint(), self._plugins
@@ -136,6 +161,8 @@ class TensorRT(Backend):
     def build(
         self, path: Path, profiles: Profiles, options: BuildOptions, folder: Path, context: Context
     ) -> Plan:
+        if options.dla_core is not None:
+            dla.require_one_shape(profiles)
         if options.timing_cache:  # the worker may be in another folder
             options = replace(options, timing_cache=options.timing_cache.absolute())
         elif self.library.name == "standard" and (folder_to_share := self.machine.kernel_cache):

@@ -7,7 +7,7 @@ from typing import Any
 
 from trtflow.artifacts import Plan, Profile, Profiles, Range
 from trtflow.backends.options import BuildOptions, NoPlan, Refusal
-from trtflow.backends.tensorrt import timing_cache
+from trtflow.backends.tensorrt import dla, timing_cache
 from trtflow.backends.tensorrt.library import Api, tidy
 from trtflow.backends.tensorrt.parser import Parsed, all_refusals, start
 from trtflow.backends.tensorrt.races import can_race, racing_kernels
@@ -82,25 +82,31 @@ def _build(
     if not parsed.ok:
         return all_refusals(api, path, parsed)
     config = parsed.builder.create_builder_config()
-    settings = _configure(api, config, options) | {"plugins": [each.name for each in plugins]}
+    settings = _configure(api, config, options)
+    packed = []
+    if options.version_compatible:
+        packed = api.pack_plugins(parsed.builder, parsed.parser, config)
+    settings["plugins"] = [each.name for each in plugins if each not in packed]
     targets = api.set_targets(config, options)
     if options.dla_core is not None:
-        layers = map(parsed.network.get_layer, range(parsed.network.num_layers))
-        api.use_dla(
-            parsed.builder, config, options, any(each.type.name == "DEQUANTIZE" for each in layers)
-        )
+        api.use_dla(parsed.builder, config, options)
         settings["dla_core"] = config.DLA_core
+    if not all(profile.is_one_shape for profile in profiles):
+        api.let_memory_shrink(config)
     timings = timing_cache.attach(config, options.timing_cache) if options.timing_cache else None
     applied = Profiles(tuple(_add_profile(parsed, config, profile) for profile in profiles))
     config.progress_monitor = monitor = _monitor(api)
 
     # At min and max, TensorRT only warns of shapes that the engine will then refuse.
     broken: list[str] = []
+    said: list[str] = []
     log = api.listener
 
     def listen(severity: str, message: str) -> None:
         if log:
             log(severity, message)
+        if severity == "INFO":
+            said.append(message)
         if ("not self-consistent" in message and not options.lenient) or "violate shape" in message:
             broken.append(tidy(message))
             monitor.go_on = False
@@ -116,6 +122,8 @@ def _build(
             raise OutOfResources(f"{api.library} ran out of memory in the build: {reason}")
         return _blamed(path, reason) or NoPlan(reason)
     target.write_bytes(plan)
+    if options.dla_core is not None:
+        settings |= dla.placement(said)
     if options.timing_cache:
         timing_cache.merge(config, timings, options.timing_cache)
     gpus = tuple(gpu.capability if each == "current" and gpu else each for each in targets)
@@ -185,7 +193,8 @@ def _monitor(api: Api) -> Any:
 
 def _blamed(path: Path, reason: str) -> list[Refusal]:
     """The nodes that a builder's error names as having no implementation."""
-    if not re.search("no runners|any implementation|not supported|unsupported", reason, re.I):
+    signs = "no runners|any implementation|not supported|unsupported|infer output types"
+    if not re.search(signs, reason, re.I):
         return []
     from trtflow.graph import io
 

@@ -35,7 +35,8 @@ class NativeEngine:
         self._runtime = api.trt.Runtime(api.logger)
         if built.get("version_compatible"):  # such a plan carries the runtime that it was built for
             self._runtime.engine_host_code_allowed = True
-        if built.get("dla_core") is not None:
+        self.uses_dla = built.get("dla_core") is not None
+        if self.uses_dla:
             self._runtime.DLA_core = built["dla_core"]
         self._engine = engine = self._runtime.deserialize_cuda_engine(plan)
         if engine is None:
@@ -206,7 +207,8 @@ class ExecutionContext:
         self._check(self._native.set_output_allocator(name, Allocator()), f'allocate "{name}"')
 
     def can_capture(self, stream: int) -> bool:
-        return self._engine.api.can_capture(self._native, stream)
+        """DLA's work can't be part of a CUDA graph."""
+        return not self._engine.uses_dla and self._engine.api.can_capture(self._native, stream)
 
     def enqueue(self, stream: int) -> None:
         self._check(self._native.execute_async_v3(stream), "run the engine")

@@ -99,6 +99,8 @@ _OTHER_PLUGINS = (
 def lacking(library: Library, precision: str) -> dict[str, str]:
     if library.name == "rtx" and precision == "int8":
         return dict.fromkeys(("Conv", "ConvTranspose"), f"{library} builds no int8 convolution")
+    if precision == "bf16":  # seen with RTX 1.6, and reported of standard TensorRT up to 11.0
+        return {"ConvTranspose": f"{library} has no bf16 kernel for it"}
     return {}
 
 
@@ -231,6 +233,27 @@ class Api:
             elif self._plugins[path][1] != files.sha256(path):
                 raise TrtflowError(f"{path} has changed since this process loaded it. Start anew.")
 
+    def pack_plugins(self, builder: Any, parser: Any, config: Any) -> list[Path]:
+        """A later version lacks this one's plugins, so a plan for it carries them, as in trtexec.
+
+        Only libraries that offer `getCreators` can be carried. Returns those among the user's.
+        """
+        used = list(parser.get_used_vc_plugin_libraries())
+        for path in used:
+            builder.get_plugin_registry().load_library(path)
+        own = [
+            path for path, (loaded, _) in self._plugins.items() if hasattr(loaded, "getCreators")
+        ]
+        if paths := list(dict.fromkeys([*used, *map(str, own)])):
+            config.plugins_to_serialize = paths
+        return own
+
+    def let_memory_shrink(self, config: Any) -> None:
+        """Else a context needs the memory of its largest shape at any shape. RTX does this unasked."""
+        features = self.trt.PreviewFeature
+        if not self.is_rtx and hasattr(features, "RUNTIME_ACTIVATION_RESIZE_10_10"):
+            config.set_preview_feature(features.RUNTIME_ACTIVATION_RESIZE_10_10, True)
+
     def create_network(self, builder: Any, *, for_dla: bool = False) -> Any:
         """Strongly typed, which 10 must be told; for DLA it is not, as in trtexec."""
         flag = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
@@ -241,7 +264,7 @@ class Api:
     def _has_precision_flags(self) -> bool:
         return hasattr(self.trt.BuilderFlag, "FP16")
 
-    def use_dla(self, builder: Any, config: Any, options: BuildOptions, quantized: bool) -> None:
+    def use_dla(self, builder: Any, config: Any, options: BuildOptions) -> None:
         if (options.dla_core or 0) >= builder.num_DLA_cores:
             raise TrtflowError(
                 f"build.dla_core={options.dla_core}: this machine has {builder.num_DLA_cores}."
@@ -250,8 +273,6 @@ class Api:
         flags = [] if options.gpu_fallback is False else ["GPU_FALLBACK"]
         if self._has_precision_flags:
             flags += ["FP16", "PREFER_PRECISION_CONSTRAINTS"]
-            if quantized:
-                flags.append("INT8")
         for flag in flags:
             config.set_flag(getattr(self.trt.BuilderFlag, flag))
 
