@@ -10,7 +10,17 @@ from trtflow import backends
 from trtflow.artifacts import Manifest
 
 LOADER = "trtflow_loader"
-_NOT_NEEDED = {"entry", "stages", "report", "measure", "samples", "precision", "sweeps", "tuning"}
+_NOT_NEEDED = {
+    "entry",
+    "stages",
+    "report",
+    "measure",
+    "samples",
+    "precision",
+    "selftest",
+    "sweeps",
+    "tuning",
+}
 _archiving = threading.Lock()
 _LOADER_CODE = '''\
 """Makes trtflow's runtime importable from the archive beside this file, if none is installed."""

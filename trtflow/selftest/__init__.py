@@ -1,0 +1,1 @@
+"""A short test of trtflow on the user's own GPU and library."""
