@@ -33,8 +33,10 @@ class Session:
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the order of the file
+        # On an x86 CPU without VNNI, the usual int8 kernels saturate and give wrong sums.
+        options.add_session_config_entry("session.x64quantprecision", "1")
         try:
-            self.session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+            self.session = _open(model, options)
         except Exception as error:
             raise _failure("load", error) from None
         self._outputs = [output.name for output in self.session.get_outputs()]
@@ -46,6 +48,18 @@ class Session:
             return dict(zip(self._outputs, self.session.run(None, dict(inputs)), strict=True))
         except Exception as error:
             raise _failure("run", error) from None
+
+
+def _open(model: Path | bytes, options: ort.SessionOptions) -> ort.InferenceSession:
+    try:
+        return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+    except Exception as error:
+        if "replace the existing tensor" not in str(error):
+            raise
+    # ONNX Runtime 1.32 can't prepare a weight that two nodes share for the exact kernels.
+    options.add_session_config_entry("session.x64quantprecision", "0")
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 def _failure(action: str, error: Exception) -> TrtflowError:
