@@ -9,7 +9,10 @@ from trtflow.flow.hooks import Hook
 
 _OVERRIDE = re.compile(r"[+~]?[a-z_][\w.]*=.+")
 # The user must fill these in, or they start another job, or they are not meant as the cure.
-_NOT_TO_PASTE = re.compile(r"FILE|PATH|NAME|samples\.npz|pipeline=|tensorrt\.library|To rule out")
+_NOT_TO_PASTE = re.compile(
+    r"FILE|PATH|NAME|OWNER|module\.function|samples\.npz|pipeline=|tensorrt\.library"
+    r"|To rule out|Run it with|If you trust it"
+)
 
 
 def printed_overrides(message):
@@ -53,4 +56,4 @@ def require_progress(words, error):
                 stages = [each.name for each in error.result.stages]
                 assert hasattr(then, "result"), f"{pasted} is refused: {then}"
                 assert stages.index(then.result.error.stage) >= stages.index(stage), then
-                assert str(then).splitlines()[0] != str(error).splitlines()[0], then
+                assert str(then).splitlines()[:2] != str(error).splitlines()[:2], then

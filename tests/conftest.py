@@ -23,7 +23,22 @@ RIGHT = "verified" if HAS_GPU else "unverified"
 QUICK = ["benchmark.seconds=0.02", "benchmark.warmup=0"]
 
 
+STARTED = time.monotonic()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow-until", type=float, help="seconds after which no slow test starts")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--slow-until") is not None:
+        items.sort(key=lambda item: bool(item.get_closest_marker("slow")))
+
+
 def pytest_runtest_setup(item):
+    limit = item.config.getoption("--slow-until")
+    if item.get_closest_marker("slow") and limit is not None and time.monotonic() - STARTED > limit:
+        pytest.skip("is slow, and the time for those has passed")
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
     if item.get_closest_marker("no_gpu") and HAS_GPU:

@@ -188,6 +188,7 @@ def test_a_model_that_is_replaced_in_mid_run_is_not_stored_under_the_old_hash():
     assert run(*words).engine.sha256 == run(*words, "cache.enabled=false").engine.sha256
 
 
+@pytest.mark.slow
 def test_another_tensorrt_or_plugin_builds_again(work):
     def rebuilds(*words):
         done = cli("pipeline=build", "tracking.enabled=false", *words)

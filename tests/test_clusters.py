@@ -16,6 +16,7 @@ SWEEP = ["seed=0,1,2", "backend=onnxruntime", *QUICK, "+stages.die._target_=mine
 DIE = "import os\nfrom trtflow.artifacts import Settings\ndef die(s: Settings) -> None:\n    s.seed == 1 and os._exit(9)"
 
 
+@pytest.mark.slow
 def test_submitit_local_executor(server):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     Path("mine.py").write_text(DIE)
@@ -40,6 +41,7 @@ def test_a_set_up_that_would_scatter_runs_is_refused(launcher, plugin):
         trtflow.sweep([*words, "tracking.enabled=false"])
 
 
+@pytest.mark.slow
 def test_ray_on_this_machine(made_store):
     """Ray probes outside addresses as it starts, so it and its MLflow server get no network."""
     pytest.importorskip("hydra_plugins.hydra_ray_launcher")

@@ -31,6 +31,7 @@ def in_own_mounts(script):
     return subprocess.run(["unshare", "-m", "sh", "-c", script], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_killed_at_fifty_random_moments():
     words = [
         graphs.dense(),
@@ -98,6 +99,7 @@ def test_a_read_only_folder(key):
     )
 
 
+@pytest.mark.slow
 def test_the_server_dies_in_the_middle_of_a_run(work, monkeypatch, made_store):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     made_store("server.db")

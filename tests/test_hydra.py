@@ -218,6 +218,7 @@ def test_models_that_share_one_name_are_not_registered_and_the_reason_is_true():
     assert done.returncode == 1 and "its own `register`" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_team_example():
     shutil.copytree(Path(__file__).parents[1] / "examples" / "team", "team")
     variables = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}

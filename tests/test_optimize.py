@@ -200,7 +200,7 @@ def test_it_says_why_a_rewrite_was_not_applied():
 def test_gelu_is_left_out_if_it_cannot_be_checked():
     transformer.write(gelu="Gelu")
     model = onnx.load("m.onnx")
-    model.graph.node[1].name = model.graph.node[0].name  # which ONNX Runtime refuses
+    model.ir_version = 99  # which ONNX Runtime refuses
     onnx.save(model, "m.onnx")
     result = run("model=m.onnx", *FIXED, "pipeline=build", "precision=fp16")
     assert "gelu" not in result.optimization.rewrites

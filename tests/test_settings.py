@@ -219,6 +219,7 @@ def test_a_dimension_named_like_a_secret_and_a_secret_that_was_not_saved(mine):
     assert "Give it again" in refused(GATE, "gate.limit_mb='***123456'")
 
 
+@pytest.mark.slow
 def test_a_forked_child_shares_no_worker_and_does_not_hold_up_the_exit():
     script = """
 import multiprocessing, os, time, trtflow

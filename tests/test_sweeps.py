@@ -153,6 +153,7 @@ def test_runs_and_report_agree_on_the_experiment(server, monkeypatch):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_stop_and_resume(server, stop, work):
     Path("hold").touch()
     words = ["-m", "seed=range(4)", "jobs=1", add("hold"), *CPU, f"tracking.uri={server}"]
@@ -201,6 +202,7 @@ def test_nothing_else_runs_while_one_is_timed():
     assert set(overlaps) == {("busy", "busy")}
 
 
+@pytest.mark.slow
 def test_two_sweeps_start_together_on_a_new_store():
     command = [sys.executable, "-m", "trtflow", "-m", "seed=range(3)", "pipeline=build"]
     processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for _ in range(2)]

@@ -149,6 +149,7 @@ def test_a_precision_that_is_asked_for_is_the_one_tuned():
     assert run(*TUNE, HERE, graphs.dense(), "precision=fp16").engine.precision == "fp16"
 
 
+@pytest.mark.slow
 def test_a_trial_that_fails_on_the_held_out_samples_has_that_verdict_everywhere(server):
     x = noise(32, 32)
     x[6] *= 40  # held out, and far past what int8 was calibrated on
@@ -194,6 +195,7 @@ def test_the_terminal_shows_five_of_the_nodes_kept_higher(capsys):
     assert shown.count("kept higher") == 5 and "195 more are in result.json" in shown
 
 
+@pytest.mark.slow
 def test_rewrites_are_tried_by_measurement_and_the_winner_records_its_own():
     model = graphs.write(
         "(float[batch,3,16,16] x) => (float[batch,8,4,4] y) {"

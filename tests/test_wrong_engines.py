@@ -169,6 +169,7 @@ def test_one_of_many_logits_near_zero_by_chance_passes():
     assert run(*words).status == "verified"
 
 
+@pytest.mark.slow
 def test_a_yes_or_no_that_is_seldom_wrong_fails_under_every_seed():
     text = "(float[1,1] x) => (bool[1,1] y) { y = Greater(x, level) }"
     words = [graphs.write(text, level=0.0), "backend=onnxruntime"]
@@ -185,6 +186,7 @@ def test_an_array_that_is_not_used_is_named():
 
 
 @pytest.mark.parametrize("name", ["classifier", "encoder", "detector", "segmenter"])
+@pytest.mark.slow
 def test_mutants_that_change_a_decision_are_caught(name, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     import mutants
