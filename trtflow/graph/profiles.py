@@ -1,6 +1,5 @@
 """From `dims`, `shapes` and `profiles` as typed, to checked ranges for every input."""
 
-import itertools
 import math
 import re
 import shlex
@@ -301,27 +300,3 @@ def spell_profile(profile: Profile) -> dict[str, Any]:
     corners = ("opt",) if profile.is_one_shape else CORNERS
     shapes = {corner: spell_shapes(profile.at(corner)) for corner in corners}
     return {"shapes": shapes, "extra_memory_target": profile.extra_memory_target}
-
-
-def shared_range(one: Profiles, other: Profiles) -> Profiles:
-    """The shapes that both take, with opt as near to `one`'s as it can be."""
-    shared = []
-    for first, second in itertools.product(one, other):
-        spans = {span.name: span for span in second.ranges}
-        ranges = [_overlap(span, spans.get(span.name)) for span in first.ranges]
-        if all(ranges):
-            shared.append(Profile(tuple(filter(None, ranges))))
-    if not shared:
-        raise TrtflowError(
-            f"the two engines take no shape in common. One has{one.listing}\nand the other{other.listing}"
-        )
-    return Profiles(tuple(dict.fromkeys(shared)))
-
-
-def _overlap(one: Range, other: Range | None) -> Range | None:
-    if other is None or len(one.min) != len(other.min):
-        return None
-    low, high = tuple(map(max, one.min, other.min)), tuple(map(min, one.max, other.max))
-    opt = tuple(map(min, map(max, one.opt, low), high))
-    both = Range(one.name, low, opt, high, one.is_shape_tensor)
-    return both if both.holds(opt) else None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trtflow import backends
-from trtflow.artifacts import Difference, Engine, MovedSample, TimePair
+from trtflow.artifacts import Difference, Engine, MovedSample, Profile, Profiles, Range, TimePair
 from trtflow.config.settings import Machine
 from trtflow.measure import timing
 from trtflow.measure.errors import Tally
@@ -101,3 +101,27 @@ def _times(old: "LoadedEngine", new: "LoadedEngine", cases: Cases) -> Iterator[T
             engine.warm(inputs)
         rounds = [[timing.main_ms(*call, _SECONDS) for call in calls] for _ in range(_ROUNDS)]
         yield TimePair(corner.shapes, *np.median(rounds, 0).tolist())
+
+
+def shared_range(one: Profiles, other: Profiles) -> Profiles:
+    """The shapes that both take, with opt as near to `one`'s as it can be."""
+    shared = []
+    for first, second in itertools.product(one, other):
+        spans = {span.name: span for span in second.ranges}
+        ranges = [_overlap(span, spans.get(span.name)) for span in first.ranges]
+        if all(ranges):
+            shared.append(Profile(tuple(filter(None, ranges))))
+    if not shared:
+        raise TrtflowError(
+            f"the two engines take no shape in common. One has{one.listing}\nand the other{other.listing}"
+        )
+    return Profiles(tuple(dict.fromkeys(shared)))
+
+
+def _overlap(one: Range, other: Range | None) -> Range | None:
+    if other is None or len(one.min) != len(other.min):
+        return None
+    low, high = tuple(map(max, one.min, other.min)), tuple(map(min, one.max, other.max))
+    opt = tuple(map(min, map(max, one.opt, low), high))
+    both = Range(one.name, low, opt, high, one.is_shape_tensor)
+    return both if both.holds(opt) else None

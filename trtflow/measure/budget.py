@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from trtflow.artifacts import Detector, OutputError, Score, Validation
+from trtflow.artifacts import Detector, Manifest, OutputError, Score, Validation
+from trtflow.config.precisions import FP16, PRECISIONS, precision_named
 from trtflow.flow.typed import FUNCTION, locate
 from trtflow.system.errors import TrtflowError, apart_from, listed
 
@@ -147,3 +148,57 @@ class Budget:
         found = [*map(self.breach, validation.outputs), self.metric_breach(validation.metric_value)]
         found += [score.breach("the model") for score in validation.scores if not score.holds]
         return [each for each in found if each]
+
+
+def with_defaults(
+    manifest: Manifest, asked: Budget, tolerance: float | None, metric_decides: bool | None
+) -> Budget:
+    """What is not given comes from the engine's record, or else from its precision."""
+    default, decides = precision_named(manifest.precision).tolerance, False
+    if default is None and not manifest.conversion:
+        # It arrived quantized, so its reference is quantized too.
+        default = PRECISIONS[FP16].tolerance
+    if recorded := manifest.check:
+        if recorded.metric and not asked.metric:
+            raise TrtflowError(
+                "this engine was held to a metric, and a record can't make trtflow run code.\n"
+                f"  Name it again, with its bounds:  validate.metric={recorded.metric}"
+            )
+        scores = {each.name: each.max_drop for each in recorded.scores}
+        if {*scores} - {ACCURACY} and not asked.max_drops:
+            raise TrtflowError(
+                "this engine was held to a score, and a record can't make trtflow run code.\n"
+                f"  Name it again:  'validate.score=[{','.join(scores)}]'"
+            )
+        named = {
+            name: scores.get(name) if most is None else most
+            for name, most in asked.max_drops.items()
+        }
+        asked = replace(
+            asked,
+            waived=asked.waived or recorded.waived,
+            tolerances=(recorded.tolerances if tolerance is None else {}) | asked.tolerances,
+            max_drops=named or scores,
+            detector=asked.detector or recorded.detector,
+        )
+        if recorded.metric and recorded.tolerance == 1:  # as 0.1.0 recorded a deciding metric
+            decides = True
+        else:
+            default, decides = recorded.tolerance, recorded.metric_decides
+    if tolerance is not None:
+        default, decides = tolerance, False
+    elif default is None:
+        if {tensor.name for tensor in manifest.outputs} <= asked.tolerances.keys():
+            default = max(asked.tolerances.values())
+        elif asked.is_bounded:
+            default, decides = BESIDE_A_METRIC, True
+        else:
+            raise no_budget(manifest.precision)
+    elif not recorded and any(most is not None for most in asked.max_drops.values()):
+        decides = True
+    decides = decides if metric_decides is None else metric_decides
+    return replace(asked, tolerance=default, metric_decides=decides)
+
+
+def no_budget(precision: str) -> TrtflowError:
+    return TrtflowError(f"{precision} has no default budget. Give one:  validate.tolerance=0.05")

@@ -38,8 +38,7 @@ def compare_engines(
     timed: bool,
 ) -> Difference:
     """On `data`, or else on the samples that `engine` was checked on."""
-    from trtflow.graph.profiles import shared_range
-    from trtflow.measure.agreement import difference
+    from trtflow.measure.agreement import difference, shared_range
     from trtflow.samples.cases import cases_for
 
     old: Engine = lookup.find_engine(baseline, settings.store, context)
