@@ -127,3 +127,16 @@ def test_a_backend_from_outside_the_package():
     assert "acme-backend" in Path("triton/model/1/requirements.txt").read_text()
     assert "builds only fp32" in refused(*words, "precision=fp16")
     assert 'Did you mean "reference"' in refused("backend=referense")
+
+
+def test_a_stage_may_have_the_name_of_a_group_of_settings():
+    Path("own.py").write_text("""
+from trtflow.artifacts import Context
+def scale(context: Context, *, size: float = 1) -> None:
+    context.log_metric("size", size)
+""")
+    Path("p.yaml").write_text(
+        "extends: build\nstages:\n  preprocess: {_target_: own.scale, size: 0.5}"
+    )
+    assert run("pipeline=p.yaml").metrics == {"size": 0.5}
+    assert run("pipeline=p.yaml", "stages.preprocess.size=2.5").metrics == {"size": 2.5}

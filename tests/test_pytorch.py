@@ -308,6 +308,8 @@ def test_named_axes_and_half_weights(transformers, device):
     assert type(got) is type(right) and fast.result.engine.precision == "fp16"
     torch.testing.assert_close(dict(got), dict(right), rtol=0.03, atol=0.03)
     assert isinstance(fast(ids, return_dict=False), tuple)
+    with pytest.raises(ValueError, match="reads attention_mask"):
+        fast(ids, attention_mask=torch.ones_like(ids))
 
 
 def test_generate_runs_on_a_compiled_encoder(transformers, device):
@@ -317,6 +319,8 @@ def test_generate_runs_on_a_compiled_encoder(transformers, device):
         model.model.encoder, x[:1], device, "+dims.batch=[1,1,2]"
     )
     assert torch.equal(model.generate(x, max_new_tokens=5), right)
+    unread = torch.ones(2, 100, device=device)  # as transformers' pipeline passes it
+    assert torch.equal(model.generate(x, attention_mask=unread, max_new_tokens=5), right)
     encoder.engine.close()
     with pytest.raises(trtflow.TrtflowError, match="closed"):
         model.generate(x, max_new_tokens=5)

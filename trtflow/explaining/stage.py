@@ -174,5 +174,8 @@ def _remedied(
     )
     where = result.validation.gpu or "the CPU"
     facts["with it"] = f"the error is {result.validation.error:.3g} on {where}, which passes"
+    if result.conversion and result.engine:
+        share = result.conversion.arithmetic.get(result.engine.precision, 0)
+        facts["with it"] += f"; {share:.1%} of the arithmetic is in {result.engine.precision}"
     facts["to build that"] = shlex.join([f"config={context.folder / _PASSING}"])
     return replace(found, override=words)

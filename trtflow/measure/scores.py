@@ -172,8 +172,8 @@ class Scores:
         finite = [drop for drop in drops if math.isfinite(drop)]
         if len(finite) < _FEWEST_DRAWS // 2:
             return None
-        # If no sample changed its answer, up to three in as many others could.
-        return _Z * float(np.std(finite, ddof=1)) or 3 * abs(reference) / count
+        # What happened to none of these samples could happen to three in as many others.
+        return max(_Z * float(np.std(finite, ddof=1)), 3 * abs(reference) / count)
 
 
 def _row_of(arrays: Arrays, axes: Mapping[str, int | None], row: int) -> Arrays:

@@ -29,6 +29,17 @@ def half_type(module: torch.nn.Module) -> Any:
     return dtype if (dtype := next(weights, None)) in HALVES else None
 
 
+class _Unread(torch.Tensor):
+    """Stands for a tensor that the engine does not take. Any use of it, even of its shape, raises."""
+
+    class Read(Exception):
+        pass
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise cls.Read
+
+
 class _Returned:
     """The structure of what the module returns, with places for the engine's outputs."""
 
@@ -104,20 +115,36 @@ class CompiledModule(torch.nn.Module):
         """A call's tensors, and a key for its other arguments."""
         if not all(isinstance(value, _PLAIN) for value in values.values()):
             values = named_leaves(values)
-        tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
-        if tensors.keys() != self._types.keys():
+        tensors, others = {}, []
+        for name, value in values.items():
+            if not isinstance(value, torch.Tensor):
+                others.append((name, repr(value)))
+            elif name in self._types:
+                tensors[name] = value
+            else:
+                others.append((name, "a tensor"))
+        if len(tensors) < len(self._types):
+            missing = listed(name for name in self._types if name not in tensors)
             raise InputError(
-                f"this module was compiled for the tensors {listed(self._types)}, but was given"
-                f" {listed(tensors)}. Compile it with the same ones."
+                f"this call lacks the tensors {missing}. Compile it with the same ones."
             )
-        return tensors, tuple((n, repr(value)) for n, value in values.items() if n not in tensors)
+        return tensors, tuple(others)
 
     def _try(self, arguments: Arguments) -> _Returned:
-        """Arguments that are no tensors are part of the engine, so new ones must change no value."""
-        given = {n: v for n, v in named_leaves(arguments.values).items() if n not in self._types}
+        """What the engine does not take is fixed in it, so new arguments must change no value."""
+        extra = [name for name in arguments.tensors() if name not in self._types]
+        leaves = named_leaves(arguments.values)
+        given = {name: leaf for name, leaf in leaves.items() if not isinstance(leaf, torch.Tensor)}
         examples = {name: tensor.clone() for name, tensor in self._program.examples.items()}
-        with torch.no_grad():
-            outputs = arguments.call(inference_copy(self._original), examples)
+        examples |= {name: torch.empty(0).as_subclass(_Unread) for name in extra}
+        try:
+            with torch.no_grad():
+                outputs = arguments.call(inference_copy(self._original), examples)
+        except _Unread.Read:
+            raise InputError(
+                f"the module reads {listed(extra)}, which was not among its example inputs."
+                " Compile it with the same ones."
+            ) from None
         found, compiled = list(output_tensors(outputs).values()), self._program.example_outputs
         is_same = len(found) == len(compiled) and all(map(_same, found, compiled.values()))
         if not is_same or any(given.get(n, value) != value for n, value in self._numbers.items()):
