@@ -10,7 +10,6 @@ from trtflow.records.result import EVIDENCE_GRAPH, EVIDENCE_SAMPLE
 from trtflow.samples.cases import Case, Cases
 from trtflow.samples.records import save_arrays
 from trtflow.system import files
-from trtflow.system.errors import TrtflowError
 
 _QUICK_BYTES = 2**30  # a larger model takes more than a few seconds to trace
 
@@ -56,7 +55,7 @@ class Evidence:
             trace = tracing.trace(
                 cases.model.path, self.network.path, inputs, self.network.conversion, self.context
             )
-        except TrtflowError:
+        except Exception:  # such as a graph that can't take the taps
             return more
         if engine_ran and not trace.explains(worst):
             own = trace.error_of(worst.name).relative_l2
