@@ -75,6 +75,13 @@ def test_images_as_people_keep_them():
     assert read_manifest(result.engine.path).preprocessing.std == (0.25, 0.25, 0.25)
 
 
+def test_an_image_beside_the_class_folders_is_named():
+    for name in ("cat/1.png", "dog/2.png", "stray.png"):
+        photo(f"photos/{name}")
+    said = refused(classifier(), *CPU, "data=photos", *NORMALIZED, "validate.score=accuracy")
+    assert "stray.png has no label" in said
+
+
 def test_a_damaged_image_is_named():
     photo("photos/good.png")
     photo("photos/cut.jpg", size=(64, 64))
@@ -114,7 +121,7 @@ def test_a_large_set_is_sampled_evenly_and_labelled_by_its_folders():
         *[("cat", 0)] * 2,
         *[("dog", 1)] * 2,
     ]
-    assert "preprocess.max_samples=12" in result.notes[0]
+    assert "preprocess.max_samples=12" in result.notes[0] and "cat is 0" in result.notes[1]
     again = run("pipeline=verify", f"engine={result.folder}", "~stages.benchmark")
     assert again.status == "verified" and again.data == result.data
     assert evenly(1000, 10, 0) != evenly(1000, 10, 1)

@@ -1,5 +1,6 @@
 """PyTorch models. Each worker takes seconds to import torch, so each test asks several things."""
 
+import dataclasses
 import importlib.util
 import json
 import shutil
@@ -14,6 +15,7 @@ from conftest import QUICK, RIGHT, refused, run, statuses
 from trtflow.system import extras
 
 torch = pytest.importorskip("torch")
+saved = importlib.import_module("trtflow.sources.pytorch.saved")
 CPU = "backend=onnxruntime"
 WORDS = [
     "[PAD]",
@@ -106,6 +108,11 @@ def test_pairs_are_tokenized_as_the_tokenizer_would(transformers, in_this_proces
     assert run("pipeline=reproduce", f"run={result.folder}", "reproduce.allow_code=true").metrics[
         "identical"
     ]
+    Path("q.csv").write_text("text,label\ncat,good\ndog,bad\nmat,ugly\n")
+    scored = ["model=bert", "data=q.csv", "validate.score=accuracy"]
+    assert "bad, good, ugly. Its classes are no, also, yes" in refused(*scored)
+    Path("q.csv").write_text("text,label\ncat,1.0\ndog,\n")
+    assert "line 3 of q.csv has no label" in refused(*scored)
     assert "+dims.sequence" in refused("model=bert", "+dims.batch=1")
     assert "Narrow the range" in refused("model=bert", "+dims.batch=1", "+dims.sequence=[2,8,25]")
 
@@ -332,3 +339,65 @@ def test_without_torch_the_install_command_is_given(monkeypatch):
         importlib.util, "find_spec", lambda n, *a: None if n == "torch" else find(n, *a)
     )
     assert "pip install '.[torch]'" in refused("model=hf://owner/repo")
+
+
+@dataclasses.dataclass
+class Found:
+    y: object
+    count: int
+
+
+class Clamped(torch.nn.Module):
+    def forward(self, x, top=None):
+        return Found(x * 2 if top is None else (x * 2).clamp(max=top), 3)
+
+
+def test_a_dataclass_comes_back_and_an_argument_that_only_seems_idle_is_refused():
+    x = torch.rand(2, 4)
+    fast = compiled(Clamped(), x, "cpu")
+    assert type(fast(x)) is Found and fast(x).count == 3 and torch.equal(fast(x).y, x * 2)
+    with pytest.raises(ValueError, match="top=5"):
+        fast(x, top=5.0)
+
+
+def test_a_model_with_dropout_or_state_is_refused_as_such():
+    for layer in (torch.nn.Dropout(), torch.nn.BatchNorm1d(4)):
+        torch.export.save(torch.export.export(layer.train(), (torch.rand(8, 4),)), "net.pt2")
+        with pytest.raises(trtflow.TrtflowError, match=r"\.eval\(\)"):
+            saved.program_of(Path("net.pt2")).export(Path.cwd())
+
+
+class Mixed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = torch.nn.GRU(8, 8, batch_first=True)
+        layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+        self.encoder = torch.nn.TransformerEncoder(layer, 1)
+
+    def forward(self, x, padding_mask):
+        return self.encoder(self.gru(x)[0], src_key_padding_mask=padding_mask)
+
+
+@pytest.mark.slow
+def test_pytorchs_own_sequence_layers_take_any_length():
+    def inputs(rows, length):
+        return torch.randn(rows, length, 8), torch.arange(length).repeat(rows, 1) > 2
+
+    module, axes = Mixed().eval(), dict.fromkeys(("x", "padding_mask"), ("batch", "sequence"))
+    fast = compiled(module, inputs(2, 5), "cpu", "+dims.sequence=[2,5,9]", axes=axes)
+    given = inputs(3, 7)
+    torch.testing.assert_close(fast(*given), module(*given), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_t5s_encoder_and_a_weight_that_only_training_uses(transformers, in_this_process):
+    config = transformers.T5Config(
+        vocab_size=50, d_model=16, d_kv=4, d_ff=16, num_layers=1, num_heads=4
+    )
+    transformers.T5ForConditionalGeneration(config).save_pretrained("t5")
+    assert run("model=t5", CPU, "+dims.batch=2", "+dims.sequence=[2,5,9]").status == "verified"
+    config = transformers.ViTConfig(image_size=8, patch_size=4, **SMALL)
+    model = transformers.ViTForMaskedImageModeling(config)
+    weights = {name: each for name, each in model.state_dict().items() if "mask_token" not in name}
+    model.save_pretrained("vit", state_dict=weights)
+    assert run("model=vit", CPU, "+dims.batch=2").status == "verified"

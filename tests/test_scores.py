@@ -11,7 +11,7 @@ import graphs
 import trtflow
 from conftest import QUICK, refused, run
 from graphs import noise
-from trtflow.measure.scores import accuracy
+from trtflow.measure.accuracy import accuracy
 from trtflow.precision import tables
 from trtflow.tracking import fields
 
@@ -104,7 +104,11 @@ def test_a_users_scores_see_the_whole_set_with_its_columns():
         (["validate.score=accuracy", "data=null"], "labelled samples"),
         (["validate.score=accuracy", "data=bare.npz"], "profile: accuracy needs labels"),
         (["validate.score=accuracy", "data=short.npz"], "8 samples, and labels of [7]"),
-        (["validate.score=accuracy", "data=from_one.npz"], "no classes"),
+        (
+            ["validate.score=accuracy", "data=from_one.npz"],
+            "profile: accuracy: row 1 of from_one.npz has the label 2",
+        ),
+        (["validate.score=accuracy", "data=signs.npz"], "has the label -1"),
     ],
 )
 def test_a_score_that_would_mislead_is_refused(words, said):
@@ -112,6 +116,7 @@ def test_a_score_that_would_mislead_is_refused(words, said):
     np.savez("bare.npz", x=noise(8, 2))
     np.savez("short.npz", x=noise(8, 2), labels=np.zeros(7))
     np.savez("from_one.npz", x=noise(8, 2), labels=[1, 2] * 4)
+    np.savez("signs.npz", x=noise(8, 2), labels=[1, -1] * 4)
     assert said in refused(*labelled(40), *words)
 
 
@@ -270,3 +275,22 @@ def test_the_gate_judges_by_the_scores_on_record():
     assert "accuracy is 0, from 1" in said and passes(
         gate(reverse, old, *advice(said, "gate.max_drop"))
     )
+
+
+def test_the_gate_compares_the_outputs_that_a_score_does_not_see():
+    x = noise(64, 16)
+    np.savez("d.npz", x=x, labels=x.argmax(1))
+    words = [*CPU, *QUICK, "data=d.npz", "validate.score=accuracy"]
+    old, sharper, no_boxes = (
+        run(graphs.write(TWO, f"{a}{b}.onnx", a=a, b=b), *words)
+        for a, b in ((1.0, 1.0), (2.0, 1.0), (1.0, -1.0))
+    )
+    for asked in ([], ["gate.score=accuracy"]):
+        assert passes(gate(sharper, old, *asked))
+        assert 'by 2 in "boxes"' in refused(*gate(no_boxes, old, *asked))
+
+
+def test_a_score_that_the_model_itself_fails_judges_nothing():
+    reverse, old = rerankers(-1, 1, words=["validate.score=accuracy"])
+    assert any("no better than with ruined outputs" in each for each in reverse.warnings)
+    assert "its answers differ" in refused(*gate(old, reverse))

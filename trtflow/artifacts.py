@@ -419,6 +419,8 @@ class Score:
     samples: int
     interval: tuple[float, float] | None
     max_drop: float | None = None
+    sees: tuple[str, ...] = ()
+    """The outputs that lower it when they are ruined."""
 
     @property
     def drop(self) -> float:

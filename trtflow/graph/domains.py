@@ -40,6 +40,8 @@ def domain_of(source: ir.Value) -> Domain:
     assert source.dtype is not None
     name, rank = str(source.name).lower(), len(source.shape or ())
     is_float = source.dtype.is_floating_point()
+    if rank and source.dtype == ir.DataType.BOOL and re.search("pad(ding)?_mask", name):
+        return Domain("padding")  # as PyTorch has it: true where there is no token
     if rank and "mask" in name and (rank <= 2 or not is_float):
         return Domain("mask")
     uses = list(_uses(source, is_float))

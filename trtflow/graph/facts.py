@@ -17,7 +17,9 @@ Scale = Literal["normal", "small", "unit", "pixels"]
 class Domain:
     """The values that are valid for an input. Integers run from `low` to below `high`."""
 
-    kind: Literal["any", "mask", "positive", "unit", "integer", "length", "shape"] = "any"
+    kind: Literal["any", "mask", "padding", "positive", "unit", "integer", "length", "shape"] = (
+        "any"
+    )
     low: int = 0
     high: int = 2
     compared: tuple[float, ...] = ()

@@ -71,6 +71,8 @@ def _profile(
     for name, value in (common.dims | asked.dims).items():
         if name not in names:
             shapes = "".join(f"\n  input {tensor.name}: {tensor.spelled}" for tensor in inputs)
+            if all(-1 not in tensor.shape for tensor in inputs):
+                shapes += "\n  Every size is fixed. Leave out `dims`, or export the model with dynamic shapes."
             raise TrtflowError(unknown("dimension", name, sorted(names)) + shapes)
         named[name] = (_bounds(name, value), f"dims.{name}")
     given = _given_ranges(common, inputs) | _given_ranges(asked, inputs)

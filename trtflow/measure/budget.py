@@ -27,7 +27,7 @@ def metric_function(name: str) -> Callable[..., Any]:
 def score_function(name: str) -> Callable[..., Any]:
     if name != ACCURACY and not FUNCTION.fullmatch(name):
         raise TrtflowError(f'"{name}" is no score. Give {ACCURACY}, or module.function')
-    return locate("trtflow.measure.scores.accuracy" if name == ACCURACY else name)
+    return locate("trtflow.measure.accuracy.accuracy" if name == ACCURACY else name)
 
 
 def split_tolerance(given: float | Sequence[str] | None) -> tuple[float | None, dict[str, float]]:
@@ -58,8 +58,7 @@ MaxDrops = tuple[Annotated[float, Field(ge=0, allow_inf_nan=False)], ...]
 def paired(scores: Sequence[str], max_drops: Sequence[float]) -> dict[str, float | None]:
     if len(max_drops) not in (0, min(len(scores), 1), len(scores)):
         raise TrtflowError(
-            f"max_drop has {len(max_drops)} values, for {len(scores)} scores. Give one for all, or"
-            " one for each, as in:  score=accuracy max_drop=0.005"
+            f"max_drop has {len(max_drops)} values, for {len(scores)} scores. Give one for all, or one for each."
         )
     return dict(zip(scores, itertools.cycle(max_drops or [None]), strict=False))
 

@@ -1,6 +1,5 @@
 """A task's scores over a whole labelled set, for a reference and for an engine."""
 
-import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from trtflow.artifacts import Score
 from trtflow.measure.budget import ACCURACY, score_function
 from trtflow.measure.scoring import ruined
 from trtflow.samples.cases import Case, Cases, output_axis
-from trtflow.samples.records import LABELS, Arrays
+from trtflow.samples.records import Arrays
 from trtflow.system.errors import TrtflowError, describe, listed
 
 _Z = 1.96
@@ -127,21 +126,25 @@ class Scores:
         reference = self._score(name, right, every)
         if not math.isfinite(reference):
             raise TrtflowError(f"the score {name} is {reference} for the model itself.")
-        self._probe(name, right, reference, every)
+        sees = self._probe(name, right, reference, every)
         value, most = self._score_or_nan(name, got, every), self._max_drops[name]
         if not math.isfinite(value):
-            return Score(name, reference, None, len(every), None, most)
+            return Score(name, reference, None, len(every), None, most, sees)
         drop, width = reference - value, self._half_width(name, got, right, reference)
         interval = None if width is None else (drop - width, drop + width)
-        return Score(name, reference, value, len(every), interval, most)
+        return Score(name, reference, value, len(every), interval, most, sees)
 
-    def _probe(self, name: str, right: Arrays, reference: float, every: np.ndarray) -> None:
+    def _probe(
+        self, name: str, right: Arrays, reference: float, every: np.ndarray
+    ) -> tuple[str, ...]:
         """Score ruined outputs, to learn what it sees and which way is better."""
-        drops = []
+        drops, sees = [], []
         for output, array in right.items():
             for way in range(3):
                 broken = _each(lambda each, way=way: ruined(each)[way], array)  # type: ignore[misc]
                 drops.append(reference - self._score_or_nan(name, right | {output: broken}, every))
+                if not drops[-1] <= 0:
+                    sees.append(output)
                 if (most := self._max_drops[name]) is not None and not drops[-1] <= most:
                     self.vouched_for.add(output)
         if not any(drops):
@@ -154,6 +157,7 @@ class Scores:
                 f"the score {name} rises when the outputs are ruined. More must be better: for an"
                 " error rate or a loss, return its negative."
             )
+        return tuple(dict.fromkeys(sees))
 
     def _half_width(self, name: str, got: Arrays, right: Arrays, reference: float) -> float | None:
         """Of the drop's 95% interval. Both sides are scored on the same random halves of the set.
@@ -182,52 +186,3 @@ def _row_of(arrays: Arrays, axes: Mapping[str, int | None], row: int) -> Arrays:
 
 def _each(function: Callable[[np.ndarray], np.ndarray], array: np.ndarray) -> np.ndarray:
     return stacked([function(row) for row in array]) if array.dtype == object else function(array)
-
-
-def accuracy(outputs: Arrays, samples: Mapping[str, np.ndarray]) -> float:
-    """How often the first output gives the label. Negative labels, as on padding, are left out."""
-    name, output = next(iter(outputs.items()))
-    labels = _labels_in(samples)
-    pairs = zip(output, labels, strict=True) if output.dtype == object else [(output, labels)]
-    hits = [_hits(name, np.asarray(values), np.asarray(right)) for values, right in pairs]
-    return float(np.concatenate(hits).mean())
-
-
-def require_labels(cases: Cases) -> None:
-    """Before anything is built."""
-    for case in itertools.islice(cases.real(once=True), 1):
-        _labels_in(case.columns)
-
-
-def _labels_in(samples: Mapping[str, np.ndarray]) -> np.ndarray:
-    if LABELS not in samples:
-        raise TrtflowError(
-            "accuracy needs labels: an array or column `labels` in `data`, or a subfolder for each class."
-        )
-    labels = samples[LABELS]
-    if isinstance(labels[0], str):
-        raise TrtflowError(
-            "accuracy needs the number of each sample's class, but the labels are names that the model"
-            f" does not have: {listed(sorted(set(labels)), 5)}. Use its names, or the numbers."
-        )
-    return labels
-
-
-def _hits(name: str, values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    classes = math.inf
-    if values.dtype.kind == "f" and values.size == labels.size and values.shape[1:] in ((), (1,)):
-        is_probability = ((values >= 0) & (values <= 1)).all()
-        values, classes = values > (0.5 if is_probability else 0), 2
-    elif values.dtype.kind == "f":
-        is_one_hot = labels.shape == values.shape
-        labels = labels.argmax(-1) if is_one_hot else labels
-        # The classes are along the last axis, or as in a segmenter, along the second.
-        is_second = values.ndim > 2 and values.shape[:-1] != labels.shape
-        axis = 1 if is_second and values[:, 0].shape == labels.shape else -1
-        values, classes = values.argmax(axis), values.shape[axis]
-    if values.size != labels.size or (labels % 1).any() or (labels >= classes).any():
-        raise TrtflowError(
-            f'accuracy: the labels, {list(labels.shape)} of up to {labels.max()}, are no classes of "{name}".'
-            " For another task, write a score:  validate.score=module.function"
-        )
-    return np.asarray((values.ravel() == labels.ravel())[labels.ravel() >= 0])

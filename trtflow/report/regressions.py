@@ -32,6 +32,8 @@ class Findings:
         default_factory=list
     )
 
+    _has_scores: bool = False
+
     def compare_errors(self, new: Result, old: Result, growth: float, floor: float) -> None:
         assert new.validation and old.validation
         now, before = new.validation, old.validation
@@ -81,10 +83,11 @@ class Findings:
             )
             self.worse.append(f"{name} is {self.facts[name]}{advice}")
 
-    def compare_scores(self, new: Result, old: Result, allowed: float | None) -> bool:
-        """Whether scores on the same samples have judged the two."""
+    def compare_scores(self, new: Result, old: Result, allowed: float | None) -> set[str]:
+        """Gives the outputs that scores on the same samples have judged."""
         assert new.validation and old.validation
-        scores, is_judged = {each.name: each for each in new.validation.scores}, False
+        scores, judged = {each.name: each for each in new.validation.scores}, set[str]()
+        self._has_scores = bool(old.validation.scores)
         for was in old.validation.scores:
             now = scores.get(was.name)
             if now is None or now.value is None or was.value is None:
@@ -95,7 +98,8 @@ class Findings:
             if now.samples != was.samples:
                 self.gaps.append(("same_check", _other_share(was.name, now.samples, was.samples)))
                 continue
-            is_judged = (new.data and new.data.sha256) == (old.data and old.data.sha256)
+            if (new.data and new.data.sha256) == (old.data and old.data.sha256):
+                judged.update(was.sees)
             most = next(
                 each for each in (allowed, now.max_drop, was.max_drop, 0) if each is not None
             )
@@ -103,22 +107,30 @@ class Findings:
                 self.worse.append(
                     f"{was.name} is {self.facts[was.name]}\n    To allow that:  gate.max_drop={_rounded_up(drop)}"
                 )
-        return is_judged
+        return judged
 
-    def compare_answers(self, difference: Difference, allowed: float) -> None:
-        """For engines of different models."""
+    def compare_answers(self, difference: Difference, judged: set[str], allowed: float) -> None:
+        """The outputs that are not `judged`, and that no score sees, must be within `allowed`."""
         self.facts["difference from the baseline"] = f"{difference.error:.3g}"
         for score in difference.scores:
             self.facts[score.name] = f"{score.value}, from {score.reference:.6g}"
             if not score.holds:
                 self.worse.append(score.breach("the baseline"))
-        if not difference.scores and difference.error > allowed:
-            worst = max(difference.outputs, key=lambda output: output.error)
+        seen = judged.union(*(score.sees for score in difference.scores))
+        unseen = (output for output in difference.outputs if output.name not in seen)
+        if (
+            worst := max(unseen, key=lambda output: output.error, default=None)
+        ) and worst.error > allowed:
+            scored = (
+                "name a score that sees it:  gate.score=module.function"
+                if self._has_scores or difference.scores
+                else "use labelled samples:  gate.score=accuracy"
+            )
             self.gaps.append(
                 (
                     "same_answers",
                     f'it is another model, and its answers differ: by {worst.error:.3g} in "{worst.name}",'
-                    f" on {worst.worst_sample}.\n    To judge the two on labelled samples:  gate.score=accuracy"
+                    f" on {worst.worst_sample}.\n    To judge the two by their task, {scored}"
                     f"\n    To allow that much:  gate.max_difference={_rounded_up(worst.error)}",
                 )
             )

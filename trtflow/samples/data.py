@@ -101,6 +101,8 @@ def _open(uri: str, sampling: Sampling, context: Context) -> Data:
         return _spool(uri, context.cache.new_folder())
     if path.is_file() and ending in tables.ENDINGS:
         chosen = tables.choose_texts(path, sampling.preprocess, sampling.seed)
+        if ending == ".txt" and chosen.items[0].content[1:]:  # type: ignore[index]
+            context.note("data: each line has a tab, so the lines are read as pairs of texts.")
         return _of_chosen(path, chosen, context)
     if path.is_file() and ending in _ARRAYS:
         context.watch([path])

@@ -47,11 +47,11 @@ def _values(
     draw: int,
     scale: Scale,
 ) -> np.ndarray:
-    if domain.kind == "mask":
+    if domain.kind in ("mask", "padding"):
         # Padded at the end, never empty, and on even draws with one row that is full.
         lengths = random.integers(1, max(shape[-1], 1) + 1, (*shape[:-1], 1))
         lengths.reshape(-1)[: 1 - draw % 2] = shape[-1]
-        return np.arange(shape[-1]) < lengths
+        return (np.arange(shape[-1]) < lengths) == (domain.kind == "mask")
     if dtype.kind == "b":
         return np.full(shape, draw % 2 == 0) if np.prod(shape) == 1 else random.random(shape) < 0.5
     if domain.kind in ("integer", "length", "shape"):

@@ -117,6 +117,9 @@ def _first_match(
     raise TrtflowError(
         f"the {key} on record, with the hash {origin.sha256[:12]}, was not found.\n  "
         + "\n  ".join(
-            [*tried, f"Say where it is:  {key}=PATH,  or to use the record's place:  {key}=null"]
+            [
+                *tried,
+                f"Say where it is:  {key}=PATH  With {key}=null, the places on record are tried.",
+            ]
         )
     )

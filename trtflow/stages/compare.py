@@ -20,6 +20,8 @@ def compare(
     """Run `engine` and `baseline` on the same samples: differences, scores and times."""
     if not (settings.engine and settings.baseline):
         raise TrtflowError("say what to compare:  engine=FOLDER baseline=models:/NAME@ALIAS")
+    if max_drop and not score:
+        raise TrtflowError("max_drop needs its score:  compare.score=accuracy")
     found = compare_engines(
         settings.engine, settings.baseline, paired(score, max_drop), settings, context, timed=True
     )

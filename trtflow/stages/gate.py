@@ -72,9 +72,13 @@ def gate(
     found = regressions.Findings()
     found.compare_errors(new, old, error_growth, error_floor)
     found.compare_metrics(new, old, metric_drop)
-    is_judged = not score and found.compare_scores(new, old, max_drop)
-    is_other_model = (new.model and new.model.sha256) != (old.model and old.model.sha256)
-    if score or (is_other_model and not is_judged and require_same_answers):
+    judged = set() if score else found.compare_scores(new, old, max_drop)
+    outputs = {tensor.name for tensor in new.model.outputs} if new.model else set()
+    if not require_same_answers or (new.model and new.model.sha256) == (
+        old.model and old.model.sha256
+    ):
+        judged = outputs
+    if score or outputs - judged:
         bounds = {each.name: each.max_drop for each in new.validation.scores}
         drops = {name: (bounds.get(name) or 0 if max_drop is None else max_drop) for name in score}
         try:
@@ -87,7 +91,7 @@ def gate(
         else:
             tolerances = new.validation.tolerance + old.validation.tolerance
             found.compare_answers(
-                difference, tolerances if max_difference is None else max_difference
+                difference, judged, tolerances if max_difference is None else max_difference
             )
     found.compare_ranges(new, old)
     found.compare_timings(new, old, slowdown)

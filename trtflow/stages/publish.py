@@ -16,7 +16,14 @@ def publish(settings: Settings, context: Context) -> Description:
         raise TrtflowError(
             f"{settings.engine} has no engine in MLflow. Record it there:  pipeline=upload run=FOLDER"
         )
-    uri = tracker.register(
-        store_uri(settings.store), record.mlflow.run_id, settings.register, roll_back=True
-    )
+    store = store_uri(settings.store)
+    try:
+        uri = tracker.register(store, record.mlflow.run_id, settings.register, roll_back=True)
+    except TrtflowError as error:
+        if store == record.mlflow.tracking_uri or "not found" not in str(error):
+            raise
+        raise TrtflowError(
+            f"that run is recorded in {record.mlflow.tracking_uri}, not in {store}.\n"
+            f"  Name its store as `tracking.uri`, or verify it into this one:  pipeline=verify register={settings.register}"
+        ) from None
     return Description({"registered": uri})

@@ -155,6 +155,11 @@ def validate(
         validation = context.cached((what, model.sha256, samples, budget, libraries), check)
     if metric and not data:
         context.warn(f"{metric} was measured on random inputs, which says little. Give `data`.")
+    for each in (each for each in validation.scores if not each.sees):
+        context.warn(
+            f"the model's {each.name} is {each.reference:.3g}, no better than with ruined outputs,"
+            " so it judges nothing. Check the labels."
+        )
     for doubt in too_few(validation.scores):
         context.warn(doubt)
     for reason in _why_unverified(validation, manifest):

@@ -82,7 +82,7 @@ def check_labels(
     score: tuple[str, ...],
 ) -> None:
     if ACCURACY in score:
-        from trtflow.measure.scores import require_labels
+        from trtflow.measure.accuracy import require_labels
         from trtflow.samples.cases import cases_for
 
         require_labels(

@@ -77,13 +77,14 @@ def _lead(winner: Winner, trials: Trials) -> dict[str, str]:
     if not (other := min(others, key=lambda trial: trial.score, default=None)):
         return {"lead": "no other trial passed"}
     assert other.timing and own.timing
+    name = other.candidate.name
     if slower(other.timing, own.timing):
-        text = f"{other.score / own.score:.2f} times as fast as the next best"
+        text = f"{other.score / own.score:.2f} times as fast as the next best: {name}"
     elif slower(own.timing, other.timing):
-        text = "slower than the next best, which the held-out samples did not verify"
+        text = f"slower than {name}, which the held-out samples did not verify"
     else:
-        text = "tied with the next best, and a tie goes to the more accurate"
-    return {"lead": f"{text}: {other.candidate.name}"}
+        text = f"tied with {name}, and a tie goes to the more accurate"
+    return {"lead": text}
 
 
 def question(model: Model, budget: Mapping[str, Any], objective: Objective) -> dict[str, str]:

@@ -46,15 +46,15 @@ def evenly(total: int, most: int, seed: int) -> list[int]:
 
 
 def choose_files(root: Path, paths: Sequence[Path], most: int, seed: int) -> Chosen:
-    """If each file is in a subfolder, the name of that folder is its label."""
-    is_labelled = all(path.parent != root for path in paths)
+    """The name of a file's subfolder is its label."""
+    is_labelled = any(path.parent != root for path in paths)
     items = tuple(
         Item(
             path.relative_to(root).as_posix(),
             path,
-            {LABELS: path.parent.name} if is_labelled else {},
+            {LABELS: path.parent.name if path.parent != root else ""} if is_labelled else {},
         )
         for path in (paths[index] for index in evenly(len(paths), most, seed))
     )
-    labels = sorted({path.parent.name for path in paths}) if is_labelled else ()
+    labels = sorted({path.parent.name for path in paths if path.parent != root})
     return Chosen(ENDINGS[paths[0].suffix.lower()], items, len(paths), tuple(labels))

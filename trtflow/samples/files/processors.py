@@ -66,12 +66,24 @@ def apply(processor: Any, sample: Any) -> Arrays:
 def examine(folder: Path, sha256: str, medium: Medium, trust_remote_code: bool) -> Processor:
     library = load(folder, medium, trust_remote_code)
     config = settings_in(folder, "config.json")
-    names = config.get("id2label") or dict(enumerate(config.get("label_names") or ()))
+    names = config.get("id2label") or dict(enumerate(_timm_classes(config)))
     classes = tuple(str(name) for _, name in sorted(names.items(), key=lambda pair: int(pair[0])))
     blank = Processor(
         folder, sha256, Preprocessing(medium), (), classes=classes, trusts_code=trust_remote_code
     )
     return {"image": _for_images, "sound": _for_sounds, "text": _for_texts}[medium](library, blank)
+
+
+def _timm_classes(config: dict[str, Any]) -> list[str]:
+    """A timm model that was trained on ImageNet does not list its classes."""
+    if config.get("label_names") or "pretrained_cfg" not in config:
+        return list(config.get("label_names") or ())
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    if not (subset := infer_imagenet_subset(config)):
+        return []
+    info = ImageNetInfo(subset)
+    return [f"{name}, {info.label_name_to_description(name, True)}" for name in info.label_names()]
 
 
 def _for_texts(tokenizer: Any, blank: Processor) -> Processor:

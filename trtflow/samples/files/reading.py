@@ -1,5 +1,6 @@
 """The chosen images, sounds or texts, as batches of a model's inputs."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from trtflow.samples.files.decoding import Decoded
 from trtflow.samples.files.tokens import Tokens
 from trtflow.samples.records import LABELS, Arrays, Record
 from trtflow.system import extras
-from trtflow.system.errors import TrtflowError
+from trtflow.system.errors import TrtflowError, listed
 
 
 class Reader:
@@ -26,7 +27,7 @@ class Reader:
             )
         self._chosen, self._sha256, self._model, self._context = chosen, sha256, model, context
         self.key = (model.preprocessing, model.processor, model.inputs, versions(extras.LIBRARIES))
-        self._columns = _columns(chosen, _class_numbers(chosen.labels, model))
+        self._columns = _columns(chosen, _class_numbers(chosen.labels, model, context))
         self._rows = {item.name: row for row, item in enumerate(chosen.items)}
 
     def records(self, profiles: Profiles) -> Iterator[Record]:
@@ -76,10 +77,11 @@ class Reader:
         return f"{count} of {len(items)} {how.medium}s were cut to {limit}." if count else None
 
 
-def _class_numbers(labels: Sequence[str], model: Model) -> dict[str, int]:
+def _class_numbers(labels: Sequence[str], model: Model, context: Context) -> dict[str, int]:
     """Labels that are names get the model's numbers for them, or else their places in sorted order.
 
-    The latter is torchvision's rule, and is used only if there is a label for every class.
+    The latter is torchvision's rule, and is used only if there is a label for every class, and the
+    model has no names or the labels are ImageNet's ids.
     """
     classes = model.processor.classes if model.processor else ()
 
@@ -94,7 +96,13 @@ def _class_numbers(labels: Sequence[str], model: Model) -> dict[str, int]:
         return {label: min(numbers[plain(label)]) for label in labels}
     is_numeric = _as_array(list(labels)).dtype.kind in "if"
     is_complete = model.outputs[0].shape[-1:] == (len(labels),)
-    return {label: at for at, label in enumerate(labels)} if is_complete and not is_numeric else {}
+    is_nameless = all(re.fullmatch(r"LABEL_\d+", name) for name in classes)
+    are_ids = all(re.fullmatch(r"n\d{8}", label) for label in labels)
+    if is_numeric or not (is_complete and (is_nameless or are_ids)):
+        return {}
+    numbered = listed((f"{label} is {at}" for at, label in enumerate(labels)), 5)
+    context.note(f"data: the labels are numbered in sorted order: {numbered}.")
+    return {label: at for at, label in enumerate(labels)}
 
 
 def _columns(chosen: Chosen, class_numbers: dict[str, int]) -> Arrays:

@@ -36,7 +36,7 @@ def choose_texts(path: Path, asked: Preprocess, seed: int) -> Chosen:
     wanted = set(evenly(total, asked.max_samples, seed))
     every = _items(path, columns, split=has_only_pairs)
     items = tuple(item for index, item in enumerate(every) if index in wanted)
-    return Chosen("text", items, total, tuple(sorted(str(each) for each in labels - {None})))
+    return Chosen("text", items, total, tuple(sorted(str(each) for each in labels - {None, ""})))
 
 
 def _items(path: Path, columns: Sequence[str], *, split: bool = False) -> Iterator[Item]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtflow.records.result import Result
 from trtflow.runtime.base import LoadedEngine
@@ -17,8 +18,8 @@ from trtflow.sources.pytorch.modules import (
     named_leaves,
     output_tensors,
 )
-from trtflow.sources.pytorch.program import Program
-from trtflow.system.errors import InputError, listed
+from trtflow.sources.pytorch.program import Program, inference, same
+from trtflow.system.errors import InputError, TrtflowError, listed
 
 _PLAIN = (torch.Tensor, type(None), bool, int, float, str)
 
@@ -38,6 +39,19 @@ class _Unread(torch.Tensor):
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> Any:
         raise cls.Read
+
+
+class _Recorder(TorchDispatchMode):
+    """Lists the operations that run, with the arguments that are no tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: list[str] = []
+
+    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        plain = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.shape, (args, kwargs))
+        self.operations.append(f"{function}{plain}")
+        return function(*args, **kwargs or {})
 
 
 class _Returned:
@@ -77,6 +91,7 @@ class CompiledModule(torch.nn.Module):
         self._program, self._signature = program, inspect.signature(module.forward)
         self._types = {tensor.name: getattr(torch, tensor.dtype) for tensor in engine.inputs}
         self._outputs = [tensor.name for tensor in result.model.outputs] if result.model else []
+        self._operations: list[str] = []
         self._names: dict[object, list[str]] = {}
         self._returned: dict[object, _Returned] = {}
         # transformers picks a module's arguments by the signature of its `forward`.
@@ -131,22 +146,25 @@ class CompiledModule(torch.nn.Module):
         return tensors, tuple(others)
 
     def _try(self, arguments: Arguments) -> _Returned:
-        """What the engine does not take is fixed in it, so new arguments must change no value."""
+        """What the engine does not take is fixed in it, so new arguments must change no operation."""
         extra = [name for name in arguments.tensors() if name not in self._types]
         leaves = named_leaves(arguments.values)
         given = {name: leaf for name, leaf in leaves.items() if not isinstance(leaf, torch.Tensor)}
         examples = {name: tensor.clone() for name, tensor in self._program.examples.items()}
         examples |= {name: torch.empty(0).as_subclass(_Unread) for name in extra}
         try:
-            with torch.no_grad():
-                outputs = arguments.call(inference_copy(self._original), examples)
+            module = inference_copy(self._original)
+            with inference(), _Recorder() as recorder:
+                outputs = arguments.call(module, examples)
         except _Unread.Read:
             raise InputError(
                 f"the module reads {listed(extra)}, which was not among its example inputs."
                 " Compile it with the same ones."
             ) from None
         found, compiled = list(output_tensors(outputs).values()), self._program.example_outputs
-        is_same = len(found) == len(compiled) and all(map(_same, found, compiled.values()))
+        is_same = len(found) == len(compiled) and all(map(same, found, compiled.values()))
+        self._operations = self._operations or recorder.operations  # the example comes first
+        is_same = is_same and recorder.operations == self._operations
         if not is_same or any(given.get(n, value) != value for n, value in self._numbers.items()):
             spelled = listed(f"{name}={value!r}" for name, value in given.items())
             raise InputError(
@@ -155,9 +173,10 @@ class CompiledModule(torch.nn.Module):
             )
         return _Returned(outputs, half_type(self._original))
 
+    def __reduce_ex__(self, _: Any) -> Any:
+        raise TrtflowError(
+            f"a compiled module can't be copied or pickled. Its engine is saved in {self.result.folder}"
+        )
+
     def extra_repr(self) -> str:
         return f"{type(self._original).__name__}, {self.engine!r}"
-
-
-def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.shape == other.shape and torch.allclose(one, other, 1e-5, 1e-7, equal_nan=True)

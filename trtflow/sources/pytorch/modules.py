@@ -1,6 +1,7 @@
 """A user's module with example inputs, as a `Program`."""
 
 import copy
+import dataclasses
 import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -92,9 +93,13 @@ def named_leaves(tree: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def output_tensors(outputs: Any) -> dict[str, torch.Tensor]:
+    """Numbers among the outputs are constants: tracing gives any other a type of its own."""
     leaves = named_leaves(outputs, "output")
+    for kind in {type(leaf) for leaf in leaves.values() if dataclasses.is_dataclass(leaf)}:
+        torch.export.register_dataclass(kind)
+        return output_tensors(outputs)
     for name, leaf in leaves.items():
-        if not (isinstance(leaf, torch.Tensor | str) or leaf is None):
+        if not (isinstance(leaf, torch.Tensor | str | int | float) or leaf is None):
             hint = ", or pass use_cache=False" if "cache" in type(leaf).__name__.lower() else ""
             raise TrtflowError(
                 f"the model's output \"{name}\" is a {type(leaf).__name__}, which an engine can't"

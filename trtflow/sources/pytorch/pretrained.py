@@ -26,7 +26,8 @@ def program_of(folder: Path, options: PyTorch, inputs: Sequence[Tensor]) -> Prog
     if "pretrained_cfg" in config:
         extras.require("timm", "this model")
         architecture = "AutoModelForImageClassification"
-    model, note = _load(folder, config, architecture, options), None
+    whole, missing = _load(folder, config, architecture, options)
+    model, note = whole, None
     if model.config.is_encoder_decoder and hasattr(model, "generate"):
         note = f"{type(model).__name__} generates step by step, so the engine is its encoder."
         model = model.get_encoder()
@@ -43,10 +44,15 @@ def program_of(folder: Path, options: PyTorch, inputs: Sequence[Tensor]) -> Prog
             return {name: value for name, value in found.items() if "hidden_state" not in name}
         return found
 
-    return _program(model, call, inputs, note)
+    program = _program(model, call, inputs, note)
+    _refuse_if_used(missing, whole, program)
+    return program
 
 
-def _load(folder: Path, config: dict[str, Any], architecture: str, options: PyTorch) -> Any:
+def _load(
+    folder: Path, config: dict[str, Any], architecture: str, options: PyTorch
+) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that its files lack."""
     name = options.model_class or architecture
     if not options.model_class and not hasattr(transformers, name):
         coded = config.get("auto_map", {})
@@ -67,14 +73,22 @@ def _load(folder: Path, config: dict[str, Any], architecture: str, options: PyTo
         )
     except Exception as error:
         raise cannot_load("the model", error, folder) from None
-    if missing := sorted(loading["missing_keys"]):
-        if not all("pooler." in key for key in missing):
-            raise TrtflowError(
-                f"the weights of {type(model).__name__} lack {listed(missing, 4)}, which would be random."
-                "\n  Name the class that they are for, such as:  pytorch.model_class=AutoModel"
-            )
+    missing = sorted(loading["missing_keys"])
+    if any(key.startswith("pooler.") for key in missing):
         model.pooler = None
-    return model.eval()
+    return model.eval(), [key for key in missing if not key.startswith("pooler.")]
+
+
+def _refuse_if_used(missing: Sequence[str], model: Any, program: Program) -> None:
+    """Weights that the files lack would be random. Some are used only in training."""
+    weights = model.state_dict()
+    for key in (key for key in missing if weights[key].is_floating_point()):
+        weights[key].fill_(torch.nan)
+    if missing and any(each.isnan().any() for each in program.example_outputs.values()):
+        raise TrtflowError(
+            f"the weights of {type(model).__name__} lack {listed(missing, 4)}, which would be random."
+            "\n  Name the class that they are for, such as:  pytorch.model_class=AutoModel"
+        )
 
 
 def _sentence_embedder(

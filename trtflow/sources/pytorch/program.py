@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
+from torch.export import _patches
 
 from trtflow.graph import io as graphs
 from trtflow.sources.pytorch.source import Export
@@ -53,7 +54,7 @@ class Program:
         return {name: as_array(value) for name, value in self._outputs(tensors).items()}
 
     def _outputs(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        with torch.no_grad(), _explained("the PyTorch model raised"):
+        with inference(), _explained("the PyTorch model raised"):
             outputs = self._call({name: tensor.clone() for name, tensor in tensors.items()})
         if not outputs:
             raise TrtflowError("the PyTorch model returns no tensor.")
@@ -61,7 +62,17 @@ class Program:
 
     @functools.cached_property
     def example_outputs(self) -> dict[str, torch.Tensor]:
-        return self._outputs(self.examples)
+        first = self._outputs(self.examples)
+        state = [buffer.clone() for buffer in self._module.buffers()]
+        second = self._outputs(self.examples)
+        # A buffer that the first call fills and the second leaves alone is only a cache.
+        is_steady = all(map(same, state, self._module.buffers()))
+        if not (is_steady and all(map(same, first.values(), second.values()))):
+            raise TrtflowError(
+                "the PyTorch model draws random numbers or changes its own state, which an engine"
+                " can't.\n  If that is dropout or batch norm, call .eval() before you export it."
+            )
+        return first
 
     @functools.cached_property
     def traced(self) -> Any:
@@ -91,7 +102,7 @@ class Program:
         tensors = tuple(tensor.clone() for tensor in examples.values())
         flat = _Flat(self._module, self._call, list(examples))
         flat.training = False
-        with torch.no_grad(), _quiet(), _explained("PyTorch can't trace the model"):
+        with inference(), _any_length(), _quiet(), _explained("PyTorch can't trace the model"):
             return torch.export.export(flat, (tensors,), dynamic_shapes=(tuple(free),))
 
     def _fixed(self, program: Any) -> dict[str, int]:
@@ -129,8 +140,22 @@ class Program:
         return hasher.hexdigest()
 
     def export(self, folder: Path) -> Export:
+        """The fused attention of some transformers models, such as T5, does not export."""
+        self.example_outputs  # noqa: B018  (its errors are not the exporter's)
+        try:
+            return self._export(folder)
+        except TrtflowError:
+            models = [m for m in self._module.modules() if hasattr(m, "set_attn_implementation")]
+            if not models:
+                raise
+        for model in models:
+            model.set_attn_implementation("eager")
+        vars(self).pop("traced", None)
+        return self._export(folder)
+
+    def _export(self, folder: Path) -> Export:
         program = self.traced
-        with _quiet(), _explained("PyTorch can't export the model to ONNX"):
+        with _any_length(), _quiet(), _explained("PyTorch can't export the model to ONNX"):
             model = torch.onnx.export(
                 program,
                 input_names=list(self.examples),
@@ -178,6 +203,32 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     return np.asarray((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach())
+
+
+def same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.shape == other.shape and torch.allclose(one, other, 1e-5, 1e-7, equal_nan=True)
+
+
+@contextlib.contextmanager
+def inference() -> Iterator[None]:
+    """Without nn.Transformer's fast path, which can't be traced and gives padding other values."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+@contextlib.contextmanager
+def _any_length() -> Iterator[None]:
+    """Else tracing unrolls an LSTM or GRU for its example's length. torch.onnx does the same."""
+    with (
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
+    ):
+        yield
 
 
 @contextlib.contextmanager
