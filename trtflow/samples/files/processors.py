@@ -83,7 +83,7 @@ def _timm_classes(config: dict[str, Any]) -> list[str]:
     if not (subset := infer_imagenet_subset(config)):
         return []
     info = ImageNetInfo(subset)
-    return [f"{name}, {info.label_name_to_description(name, True)}" for name in info.label_names()]
+    return [f"{name}, {info.label_name_to_description(name)}" for name in info.label_names()]
 
 
 def _for_texts(tokenizer: Any, blank: Processor) -> Processor:
