@@ -89,6 +89,7 @@ def test_a_converter_that_converts_nothing_does_not_pass_for_fp16():
     assert "the engine is fp32" in run(CPU, word, "precision=fp16").warnings[-1]
 
 
+@pytest.mark.slow
 def test_renamed_stages_tune_and_reproduce(renamed):
     search = ["+stages.search._target_=trtflow.tuning.stage.tune", "search.after=ranges"]
     tuned = run(*renamed, *search, "search.precisions=[fp16]", "lower.fp32=[Relu]")
@@ -108,6 +109,7 @@ def test_renamed_stages_are_checked_early_and_their_advice_works(renamed):
     assert built.config["stages"]["make"]["workspace"] == 2**30
 
 
+@pytest.mark.slow
 def test_a_backend_from_outside_the_package():
     Path("acme_backend.py").write_text(BACKEND)
     Path("acme-1.0.dist-info").mkdir()

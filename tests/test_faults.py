@@ -73,6 +73,7 @@ for turn in range(50):
 
 @needs_mounts
 @pytest.mark.parametrize("kilobytes", [40, 300, 600])
+@pytest.mark.slow
 def test_a_full_disk(kilobytes):
     done = in_own_mounts(
         f"mount -t tmpfs -o size={kilobytes}k none disk; {TRTFLOW} output_dir=disk; echo first $?;"

@@ -196,6 +196,7 @@ def test_a_sweep_from_a_config_into_a_fixed_dir_resumes():
     assert results.ok and results.names == ["seed=1", "seed=2"]
 
 
+@pytest.mark.slow
 def test_optuna_minimizes_the_objective():
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     params = "{+dims.batch: 'choice(1,4096)', validate.tolerance: 'choice(0.1)'}"
@@ -210,6 +211,7 @@ def test_optuna_minimizes_the_objective():
     assert {each.status for each in results} == {"verified", "failed"}
 
 
+@pytest.mark.slow
 def test_models_that_share_one_name_are_not_registered_and_the_reason_is_true():
     graphs.dense()
     graphs.write("(float[batch,4] x) => (float[batch,4] z) { z = Tanh(x) }", "n.onnx")

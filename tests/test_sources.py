@@ -80,6 +80,7 @@ def test_logged_models_come_from_the_given_store_and_leave_no_other(server):
     assert not list(Path().rglob("mlflow.db"))
 
 
+@pytest.mark.slow
 def test_the_registry_can_be_apart_from_the_store(server, work, monkeypatch):
     monkeypatch.setenv("MLFLOW_REGISTRY_URI", registry := f"sqlite:///{work}/registry.db")
     there = [f"tracking.uri={server}", "register=apart@live"]

@@ -106,6 +106,7 @@ def test_absurd_sweeps_are_refused_at_once():
             sweep(*words)
 
 
+@pytest.mark.slow
 def test_one_failure_costs_one_variant(server):
     there = [f"tracking.uri={server}", "tracking.log_engines=best", "register=swept@best"]
     there += [graphs.dense(), "+dims.batch=2"]
@@ -212,6 +213,7 @@ def test_two_sweeps_start_together_on_a_new_store():
     assert [each.info.status for each in runs] == ["FINISHED"] * 8
 
 
+@pytest.mark.slow
 def test_server_down_then_one_command(server):
     down = f"http://127.0.0.1:{free_port()}"
     done = cli(
@@ -255,6 +257,7 @@ def test_reproduce_lists_differences_compares_outputs_and_runs_no_stored_code():
     )
 
 
+@pytest.mark.slow
 def test_resuming_registers_nothing_twice_and_leaves_the_alias(server):
     words = [graphs.dense(), "backend=onnxruntime", f"tracking.uri={server}", "register=kept@live"]
     swept = trtflow.sweep([*words, "+dims.batch=1,2", *QUICK], quiet=True)

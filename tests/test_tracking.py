@@ -158,6 +158,7 @@ def test_a_killed_run_is_not_left_running(server):
     assert soon(lambda: client.get_run(markers[0].read_text()).info.status == "KILLED")
 
 
+@pytest.mark.slow
 def test_registry_takes_only_verified_engines_and_serves_them(server, work):
     there = [ON, f"tracking.uri={server}", RUNS_HERE, graphs.dense(), "+dims.batch=[1,2,4]"]
     assert "real samples" in refused(*there, "precision=fp16", "register=tiny@best")
@@ -247,6 +248,7 @@ sys.addaudithook(note)
     assert not Path("contacts").exists()
 
 
+@pytest.mark.slow
 def test_loading_from_a_store_that_was_deleted_and_made_again():
     for batch in (1, 2):
         run(ON, RUNS_HERE, graphs.dense(), f"+dims.batch={batch}", "register=again@now")

@@ -25,6 +25,7 @@ def test_refuses_to_rank_tensorrt_engines_without_a_gpu():
     assert "backend=onnxruntime" in refused(*TUNE)
 
 
+@pytest.mark.slow
 def test_winner_its_yaml_its_children_and_resuming(server):
     np.savez("d.npz", x=noise(32, 32))
     words = [
@@ -75,6 +76,7 @@ def test_rounding_is_mended_with_few_nodes():
     assert "on the held-out samples" in page and all(f"higher: {node}" in page for node in kept)
 
 
+@pytest.mark.slow
 def test_spread_rounding_is_mended_without_giving_up_the_products():
     words = [HERE, graphs.residual(), "dims.batch=8", "precision=fp16"]
     budget = 0.6 * run(*words, *QUICK).validation.error
@@ -85,6 +87,7 @@ def test_spread_rounding_is_mended_without_giving_up_the_products():
     assert direct.status == "verified" and direct.conversion == result.conversion
 
 
+@pytest.mark.slow
 def test_a_metric_can_be_the_budget():
     np.savez("d.npz", x=noise(32, 32))
     words = [
@@ -108,12 +111,14 @@ def test_a_mistake_does_not_let_a_slower_trial_win():
     assert "every trial failed" in message and "oops" in message
 
 
+@pytest.mark.slow
 def test_a_model_that_arrives_low_is_named_by_its_precision():
     low = run(graphs.dense(), "+dims.batch=4", "precision=fp16", "backend=onnxruntime").engine.path
     facts = run(*TUNE, HERE, f"model={shutil.copy(low, 'low.onnx')}").description.facts
     assert facts["winner"].startswith("fp16")
 
 
+@pytest.mark.slow
 def test_fails_with_the_closest_when_nothing_meets_the_budget():
     message = refused(*TUNE, HERE, "tune.precisions=[fp16]", "validate.tolerance=1e-12")
     assert "no engine meets the budget" in message and "an error of" in message
@@ -173,6 +178,7 @@ def test_a_trial_that_fails_on_the_held_out_samples_has_that_verdict_everywhere(
         assert facts["best"] == "none"
 
 
+@pytest.mark.slow
 def test_the_page_and_the_report_follow_the_whole_run():
     words = [*TUNE, HERE, graphs.dense(), "tune.precisions=[fp32]"]
     folder = run(*words).folder
