@@ -81,9 +81,9 @@ def _lead(winner: Winner, trials: Trials) -> dict[str, str]:
     if slower(other.timing, own.timing):
         text = f"{other.score / own.score:.2f} times as fast as the next best: {name}"
     elif slower(own.timing, other.timing):
-        text = f"slower than {name}, which the held-out samples did not verify"
+        text = f"slower than the next best ({name}), which the held-out samples did not verify"
     else:
-        text = f"tied with {name}, and a tie goes to the more accurate"
+        text = f"tied with the next best ({name}), and a tie goes to the more accurate"
     return {"lead": text}
 
 
