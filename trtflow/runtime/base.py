@@ -111,15 +111,12 @@ class LoadedEngine(ABC):
         NumPy in gives NumPy out. GPU arrays give the same kind, in order on their stream.
         """
         queues = profile is None and stream is None and self._lanes.would_queue(inputs)
-        if queues and (outputs := self._wait(inputs)) is not None:
+        if queues and (outputs := self._lanes.wait(self._in_lane, inputs)) is not None:
             return outputs
         call = self._call(inputs, profile, stream)
         if call.on_gpu:  # it only enqueues work, so it needs no lane
             return self._start([call]).finish()[0]
         return self._lanes_for(call).run(self._start, call)
-
-    def _wait(self, inputs: Any) -> Outputs | None:
-        return self._lanes.wait(self._in_lane, inputs)
 
     def _in_lane(self, inputs: Any) -> tuple[Start, Call] | None:
         call = self._call(inputs, None, None)

@@ -1,6 +1,5 @@
 """Calling a TensorRT engine."""
 
-import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -10,7 +9,7 @@ from typing import Any
 
 from trtflow.artifacts import Layer, Length, Manifest, Profile
 from trtflow.backends.tensorrt.engine import NativeEngine, Strategy
-from trtflow.runtime import cuda, leases, transfer
+from trtflow.runtime import cuda, leases
 from trtflow.runtime.background import Background
 from trtflow.runtime.base import LoadedEngine, LoadOptions
 from trtflow.runtime.calls import Call, Ended, Started, sizes_for, split
@@ -23,7 +22,7 @@ from trtflow.runtime.pool import Pool
 from trtflow.runtime.slot import ALIGNMENT, Slot
 from trtflow.system.errors import InputError, TrtflowError
 
-_LANES = 2  # batches under way at once: one is copied while the other computes
+_LANES = 4  # batches under way at once: some are copied while others compute
 _SLOTS_A_SIZE = 2  # each takes 70 ms of a load
 _IN_FLIGHT = 3  # in `map`: one batch copying in, one computing, one copying out
 
@@ -85,7 +84,6 @@ class TensorRTEngine(LoadedEngine):
             for index, profile in enumerate(native.profiles)
             if index >= len(profiles) and self._opt(profile) in self._sizes.shapes
         }
-        self._waiting_room = self._room_for_large_input()
         self._general_lanes = Lanes(_LANES, options.max_queue)
         # The pool must not keep this object alive, or an engine that is dropped would never close.
         choose, background = weakref.WeakMethod(self._plan_profile), Background(device)
@@ -116,19 +114,6 @@ class TensorRTEngine(LoadedEngine):
         if call.fit or self._pool.serves(call.shapes, call.profile):
             return self._lanes
         return self._general_lanes
-
-    def _room_for_large_input(self) -> leases.WaitingRoom | None:
-        """For the first such input of the smallest usual call. Larger ones are copied in pieces."""
-        for tensor, shape in zip(self.inputs, self.usual_shapes[0], strict=True):
-            size = 0 if tensor.is_shape_tensor else math.prod(shape) * tensor.bytes_per_component
-            if leases.KEEP_FROM <= size < transfer.PARALLEL_FROM:
-                return leases.WaitingRoom(self._device, tensor.name, shape, tensor.dtype)
-        return None
-
-    def _wait(self, inputs: Any) -> Outputs | None:
-        if room := self._waiting_room:
-            return room.around(super()._wait, inputs)
-        return super()._wait(inputs)
 
     def _keep(self, call: Call) -> None:
         call.arrays = [leases.kept(self._device, array) for array in call.arrays]
@@ -296,7 +281,6 @@ class TensorRTEngine(LoadedEngine):
             super().close()
             with self._device, cuda.exclusive:
                 del self._native, self._kernels
-            self._waiting_room = None
 
 
 def _borrowed(stream: Any) -> cuda.Stream | None:

@@ -2,14 +2,12 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import cast
 
 import numpy as np
 
 from trtflow.runtime import cuda
 
-T = TypeVar("T")
 LEASE_FROM = 2**16  # below 64 KiB, a copy of an output costs less than a lease
 KEEP_FROM = 2**18  # a smaller input is copied again anyway, to travel with its neighbours
 _MOST_LENT_BYTES, _MOST_LENT_OF_A_SIZE, _MOST_WAITING_OF_A_SIZE = 2**29, 16, 320
@@ -53,28 +51,6 @@ def kept_address(array: np.ndarray) -> int:
     """Where an array that `kept` pinned is; 0 for any other."""
     owner = array.base.base if type(array.base) is np.ndarray else None
     return owner.kept_address if type(owner) is _Lease else 0
-
-
-class WaitingRoom:
-    """Pinned copies of the usual large input, which blocked callers fill while they wait anyway."""
-
-    def __init__(self, device: cuda.Device, name: str, shape: tuple[int, ...], dtype: str) -> None:
-        self._device, self._name, self._shape, self._dtype = device, name, shape, np.dtype(dtype)
-        self._idle: list[np.ndarray] = []
-
-    def around(self, wait: Callable[[Any], T], inputs: Any) -> T:
-        is_named = type(inputs) is dict
-        array = inputs.get(self._name) if is_named else inputs
-        if array is None or array.shape != self._shape or array.dtype != self._dtype:
-            return wait(inputs)
-        try:
-            copy = self._idle.pop()
-            copy[...] = array
-        except IndexError:
-            copy = kept(self._device, array)
-        outputs = wait(inputs | {self._name: copy} if is_named else copy)
-        self._idle.append(copy)  # not after an error: an interrupted call may still be run
-        return outputs
 
 
 def lease(
