@@ -12,6 +12,7 @@ import trtflow
 from conftest import refused, run
 from graphs import noise
 from trtflow.artifacts import Conversion, KeptNode, Layer
+from trtflow.explaining.limits import Peak, least_ms
 from trtflow.explaining.modules import modules_of, time_by_module
 
 CPU = ["backend=onnxruntime", "+dims.batch=[1,4,8]"]
@@ -93,13 +94,18 @@ class Faulty(OnnxRuntime):
 """
 
 
-def planted(blocks):
-    """A model with three nodes a block, and a Trilu two thirds of the way in."""
+def planted(blocks, fault="cut = Trilu(wave)"):
+    """A model with three nodes a block, and the fault two thirds of the way in."""
     block = "t{0} = Tanh(x{0})\n s{0} = Mul(t{0}, k)\n x{1} = Add(x{0}, s{0})"
     steps, at = [block.format(n, n + 1) for n in range(blocks)], 2 * blocks // 3
-    steps[at] = f"wave = Sin(x{at})\n cut = Trilu(wave)\n x{at + 1} = Sub(x{at}, cut)"
+    steps[at] = f"wave = Sin(x{at})\n {fault}\n x{at + 1} = Sub(x{at}, cut)"
     head = f"(float[batch,4,4] x0) => (float[batch,4,4] x{blocks})"
-    return graphs.write(head + "{" + "\n".join(steps) + "}", k=0.01)
+    return graphs.write(
+        head + "{" + "\n".join(steps) + "}",
+        k=0.01,
+        gates=noise(1, 16, 4),
+        square=np.array([-1, 4, 4]),
+    )
 
 
 @pytest.mark.parametrize(("blocks", "beside", "size"), [(70, set(), 1), (4, {"Sin"}, 3)])
@@ -142,9 +148,44 @@ def test_time_goes_to_the_models_own_modules():
     onnx.save(model, "m.onnx")
     layers = [Layer("a", (first.name, "to_m"), 4), Layer("b", ("to_y",), 3), Layer("c", (), 1)]
     conversion = Conversion({}, {}, (KeptNode("to_y", "pinned"),), "real")
-    times = time_by_module(layers, modules_of(Path("m.onnx")), "fp16", conversion)
-    assert [(each.module, each.ms, each.precisions) for each in times[:2]] == [
-        ("blocks.*.fc", 5, ("fp16", "fp32")),
-        ("Tanh", 2, ("fp16",)),
+    times = time_by_module(layers, [2, 1, 0], modules_of(Path("m.onnx")), "fp16", conversion)
+    assert [(each.module, each.ms, each.precisions, each.of_limit) for each in times] == [
+        ("blocks.*.fc", 7, ("fp16", "fp32"), "43%"),
+        ("(the library's own copies)", 1, (), ""),
     ]
-    assert sum(each.ms for each in times) == 8
+
+
+@pytest.mark.parametrize(
+    ("peak", "right"),
+    [
+        (Peak(1, np.inf), [2 * 5 * 16 * 16, 0, 2 * 5 * 16 * 16]),  # fp32 runs at half the rate
+        (Peak(np.inf, 1), [4 * (2 * 5 * 16 + 16 * 16), 0, 4 * (2 * 5 * 16 + 16 * 16)]),
+    ],
+)
+def test_a_layers_limit_is_that_of_its_products_or_of_its_bytes(peak, right):
+    around("m = Tanh(h)")
+    layers = [Layer("a", ("to_h", "to_m"), 4), Layer("b", ("to_y",), 1), Layer("c", ("to_y",), 3)]
+    assert least_ms(layers, Path("m.onnx"), None, {"x": noise(5, 16)}, peak, Path()) == right
+
+
+@pytest.mark.gpu
+def test_a_large_product_has_the_gpus_limit():
+    text = "(float[4096,2048] x) => (float[4096,2048] y) { y = MatMul(x, w) }"
+    model = graphs.write(text, w=noise(2048, 2048, scale=0.02))
+    times = explained(run(model, "precision=fp16", "benchmark.at=[opt]")).explanation.modules
+    (product,) = (each for each in times if each.module == "MatMul")
+    assert product.precisions == ("fp16",) and 0 < product.least_ms < product.ms
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "cut = Trilu(wave)",
+        "all, last = LSTM<hidden_size=4, layout=1>(wave, gates, gates)\n cut = Reshape(all, square)",
+    ],
+)
+def test_tensorrts_own_faults_are_found_in_a_long_model(fault):
+    result = failed(planted(70, fault), "+dims.batch=2")
+    (node,) = explained(result).explanation.suspects
+    assert node.cause == "library" and node.operator in fault.split("\n")[0]

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import graphs
 import trtflow
@@ -14,6 +15,7 @@ from trtflow.artifacts import Model, Network, Tensor
 from trtflow.config.settings import ProfileSettings, Shapes
 from trtflow.graph import io
 from trtflow.graph.profiles import resolve
+from trtflow.graph.session import Session
 from trtflow.graph.shapes import infer_types
 from trtflow.graph.survey import survey
 from trtflow.precision import policy, ranges
@@ -263,3 +265,18 @@ def test_generated_integers_cover_what_the_graph_tells_apart(body, wanted):
     facts = survey(Path("m.onnx"))
     drawn = synthetic.generate(facts.inputs, facts.domains, {"x": (200, 2)}, [0])["x"]
     assert set(drawn.ravel().tolist()) == wanted
+
+
+@pytest.mark.parametrize(("operator", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+def test_the_reference_runs_recurrent_layers_that_have_the_batch_first(operator, gates):
+    graphs.write(
+        f"""(float[2,5,3] x) => (float[2,5,1,4] y, float[2,1,4] last) {{
+            y, last = {operator}<hidden_size=4, layout=1>(x, w, r) }}""",
+        w=noise(1, 4 * gates, 3),
+        r=noise(1, 4 * gates, 4),
+    )
+    model, inputs = onnx.load("m.onnx"), {"x": noise(2, 5, 3)}
+    right = ReferenceEvaluator(model).run(None, inputs)
+    onnx.save(model, "m.onnx", save_as_external_data=True, size_threshold=0)
+    for got, expected in zip(Session(Path("m.onnx"))(inputs).values(), right, strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5)

@@ -752,6 +752,12 @@ class ModuleTime:
     ms: float
     layers: int
     precisions: tuple[str, ...]
+    least_ms: float | None = None
+    """At the GPU's limit, for products or for memory."""
+
+    @property
+    def of_limit(self) -> str:
+        return f"{self.least_ms / self.ms:.0%}" if self.least_ms and self.ms else ""
 
 
 @dataclass(frozen=True)

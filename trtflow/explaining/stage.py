@@ -1,13 +1,16 @@
 import shlex
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from trtflow import backends
 from trtflow.artifacts import (
     Benchmark,
     Context,
+    Corner,
     Description,
     Explanation,
+    ModuleTime,
     Profiles,
     Settings,
     Validation,
@@ -21,8 +24,10 @@ from trtflow.sources import lookup
 from trtflow.sweeps.replay import Replay
 from trtflow.system import files
 from trtflow.system.errors import TrtflowError
+from trtflow.system.gpu import Gpu
 
 if TYPE_CHECKING:
+    from trtflow.samples.cases import Cases
     from trtflow.samples.records import Arrays
 
 _PASSING, _BUG_REPORT = "passing.yaml", "bug-report"
@@ -48,7 +53,6 @@ def explain(
     """Find where the engine of `run` parts from its model, what makes it pass, and where its time goes."""
     import numpy as np
 
-    from trtflow.explaining import modules
     from trtflow.measure import tracing
     from trtflow.report import explanation as page
     from trtflow.samples.cases import cases_for
@@ -61,7 +65,8 @@ def explain(
         "max_gb": settings.cache.max_gb,
     }
     has_run = record.validation and record.validation.ran_on == replay.config["backend"]
-    can_run = backends.create(replay.config["backend"], settings.machine).can_run
+    backend = backends.create(replay.config["backend"], settings.machine)
+    can_run = backend.can_run
     if not (record.folder / EVIDENCE_SAMPLE).exists() or (can_run and not has_run):
         record = _again(replay, record, context)
     assert record.validation and record.network and record.engine
@@ -88,10 +93,8 @@ def explain(
         else:
             found = _bisected(found, replay, record, inputs, facts, context) if is_own else found
             found = _remedied(found, replay, record, facts, context)
-    if layers := record.benchmark and record.benchmark.main.layers:
-        names = modules.modules_of(model.path)
-        times = modules.time_by_module(layers, names, record.engine.precision, record.conversion)
-        found = replace(found, modules=times)
+    if record.benchmark and record.benchmark.main.layers:
+        found = replace(found, modules=_times(model.path, record, cases, backend.device, context))
     elif record.validation.passed:
         facts["time"] = "layers are timed only on a GPU"
     facts["report"] = str(page.write(context.folder, model.uri, facts, found))
@@ -128,6 +131,22 @@ def _again(replay: Replay, record: Result, context: Context) -> Result:
     if record.status == "failed" and again.status != "failed":
         context.warn(f"the run had failed, but here it is {again.status}.")
     return again
+
+
+def _times(
+    model: Path, record: Result, cases: "Cases", gpu: Gpu | None, context: Context
+) -> tuple[ModuleTime, ...]:
+    from trtflow.explaining import limits, modules
+
+    assert record.benchmark and record.engine
+    point, least = record.benchmark.main, None
+    layers = point.layers or ()
+    if gpu and gpu.name == record.benchmark.device and (peak := limits.peak_of(gpu)):
+        inputs = cases.at(Corner(point.profile, point.corner, point.shapes)).inputs
+        graph, scratch = record.folder / EVIDENCE_GRAPH, context.cache.new_folder()
+        least = limits.least_ms(layers, graph, record.optimization, inputs, peak, scratch)
+    places = modules.modules_of(model)
+    return modules.time_by_module(layers, least, places, record.engine.precision, record.conversion)
 
 
 def _bisected(

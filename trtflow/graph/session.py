@@ -9,6 +9,8 @@ import onnxruntime as ort
 from trtflow.config.precisions import FP32, precision_named
 from trtflow.system.errors import CannotRun, OutOfResources, TrtflowError, lacks_memory
 
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+
 
 class Session:
     def __init__(
@@ -54,7 +56,14 @@ def _open(model: Path | bytes, options: ort.SessionOptions) -> ort.InferenceSess
     try:
         return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
     except Exception as error:
-        if "replace the existing tensor" not in str(error):
+        problem = str(error)
+        if "Batchwise recurrent" in problem:
+            from trtflow.graph.time_major import time_major
+
+            if isinstance(model, Path):
+                options.add_session_config_entry(_WEIGHTS_FOLDER, str(model.parent))
+            return ort.InferenceSession(time_major(model), options, ["CPUExecutionProvider"])
+        if "replace the existing tensor" not in problem:
             raise
     # ONNX Runtime 1.32 can't prepare a weight that two nodes share for the exact kernels.
     options.add_session_config_entry("session.x64quantprecision", "0")

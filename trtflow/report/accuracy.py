@@ -113,7 +113,15 @@ def of_explanation(explanation: Explanation | None) -> Iterable[Table]:
         yield table(("node", "operator", "cause", "adds", "error after it"), nodes, right_from=3)
     if explanation and explanation.modules:
         modules = (
-            (each.module, ", ".join(each.precisions), str(each.layers), f"{each.ms:.4f}")
+            (
+                each.module,
+                ", ".join(each.precisions),
+                str(each.layers),
+                f"{each.ms:.4f}",
+                each.of_limit,
+            )
             for each in explanation.modules[:10]
         )
-        yield table(("module", "precision", "layers", "ms"), modules, right_from=2)
+        yield table(
+            ("module", "precision", "layers", "ms", "of the GPU's limit"), modules, right_from=2
+        )
