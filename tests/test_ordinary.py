@@ -280,3 +280,53 @@ def test_the_reference_runs_recurrent_layers_that_have_the_batch_first(operator,
     onnx.save(model, "m.onnx", save_as_external_data=True, size_threshold=0)
     for got, expected in zip(Session(Path("m.onnx"))(inputs).values(), right, strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_a_node_in_a_branch_may_have_the_name_of_one_outside():
+    graphs.write(
+        """(float[2,4] x, bool flag) => (float[2,4] y) {
+            y = If(flag) <then_branch = a () => (float[2,4] t) { t = Tanh(x) },
+                          else_branch = b () => (float[2,4] e) { e = Neg(x) }> }"""
+    )
+    model = onnx.load("m.onnx")
+    (outer,) = model.graph.node
+    outer.name = outer.attribute[0].g.node[0].name = "same"
+    onnx.save(model, "m.onnx")
+    assert run("model=m.onnx", CPU).status == "verified"
+
+
+def test_a_masks_length_that_is_a_formula_is_not_padded_but_its_rows_are():
+    model = graphs.write(
+        """(float[batch,1] new, float[batch,past] old, int64[batch,total] mask) => (float[batch,?] y) {
+            keys = Concat<axis=1>(old, new)
+            kept = Cast<to=1>(mask)
+            y = Mul(keys, kept) }"""
+    )
+    edit(
+        lambda graph: setattr(graph.input[2].type.tensor_type.shape.dim[1], "dim_param", "past + 1")
+    )
+    batching = run(model, CPU, "+dims.batch=[1,2,4]", "+dims.past=[1,8,32]").batching
+    assert (batching.rows, batching.length, batching.obstacle) == (True, None, None)
+
+
+def test_a_length_past_a_table_of_positions_is_refused_with_the_tables():
+    model = graphs.write(
+        """(float[2,length] x) => (float[2,?] y) {
+            size = Shape<start=1>(x)
+            places = Slice(table, zero, size)
+            y = Add(x, places) }""",
+        opset=18,
+        table=noise(50),
+        zero=[0],
+    )
+    assert "'+dims.length=[2,8,50]'" in refused(model, "+dims.length=[2,8,300]")
+
+
+def test_noise_is_not_blamed_on_the_library():
+    model = graphs.write(
+        "(float[4,8] x) => (float[4,8] y) { n = RandomNormalLike(x)\n y = Add(x, n) }"
+    )
+    with pytest.raises(trtflow.RunFailed) as caught:
+        run(model, CPU, "precision=fp16")
+    assert "random numbers" in str(caught.value) and "library" not in str(caught.value)
+    assert "random numbers" in refused("pipeline=explain", f"run={caught.value.result.folder}")

@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from trtflow.flow.typed import AnyCase, Size
-from trtflow.system.errors import TrtflowError
+from trtflow.system.errors import TrtflowError, listed
 
 Hardware = Annotated[Literal["ampere_plus", "same_compute_capability"], AnyCase]
 
@@ -85,7 +85,10 @@ class CannotBuild(TrtflowError):
 
 class Unsupported(CannotBuild):
     def __init__(self, library: object, refusals: Sequence[Refusal], remedy: str = "") -> None:
-        lines = [f"{each.node} ({each.operator}): {each.reason}" for each in refusals]
-        count = "1 node" if len(lines) == 1 else f"{len(lines)} nodes"
+        alike: dict[tuple[str, str], list[str]] = {}
+        for each in refusals:
+            alike.setdefault((each.operator, each.reason), []).append(each.node)
+        lines = [f"{listed(nodes, 3)} ({op}): {why}" for (op, why), nodes in alike.items()]
+        count = "1 node" if len(refusals) == 1 else f"{len(refusals)} nodes"
         super().__init__("\n  ".join([f"{library} can't take {count}:", *lines, remedy]).rstrip())
         self.refusals = refusals

@@ -73,6 +73,11 @@ def explain(
     model, graph = replay.model, record.folder / EVIDENCE_GRAPH
     with np.load(record.folder / EVIDENCE_SAMPLE) as arrays:
         inputs = dict(arrays)
+    if tracing.is_noisy(model.path, inputs, context):
+        raise TrtflowError(
+            "the model draws random numbers, so no engine can match it on this sample."
+            " Run it with `data` that turns that noise off."
+        )
     context.progress("tracing the error")
     profiles = Profiles(record.profiles or ())
     cases = cases_for(model, record.network.inputs, profiles, replay.settings.sampling, context)

@@ -85,6 +85,7 @@ def _profile(
                     raise TrtflowError(
                         f'dimension "{dim}" can\'t be both {_spell(there[0])}, from {there[1]}, '
                         f"and {_spell(here[0])}, from {here[1]}."
+                        " Sizes of one name are equal; if these need not be, export them under two names."
                     )
     sizes_of = _with_formulas({name: bounds for name, (bounds, _) in named.items()}, inputs)
     for tensor in inputs:

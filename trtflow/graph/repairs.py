@@ -20,7 +20,7 @@ def repair(model: onnx.ModelProto) -> list[str]:
     graphs = list(graphs_in(model.graph))
     found = {
         "dimension names without a meaning": _drop_meaningless_names(graphs),
-        "repeated node names": sum(map(_rename_repeated_nodes, graphs)),
+        "repeated node names": _rename_repeated_nodes([n for graph in graphs for n in graph.node]),
         "repeated outputs": _drop_repeated_outputs(model.graph),
         "sparse weights": sum(map(_densify, graphs)),
         "empty optional inputs": sum(map(_drop_empty_inputs, graphs)),
@@ -53,10 +53,10 @@ def _drop_meaningless_names(graphs: Sequence[onnx.GraphProto]) -> bool:
     return any(count > 1 for count in dropped.values())
 
 
-def _rename_repeated_nodes(graph: onnx.GraphProto) -> int:
-    taken = {node.name for node in graph.node}
+def _rename_repeated_nodes(nodes: Sequence[onnx.NodeProto]) -> int:
+    taken = {node.name for node in nodes}
     seen: Counter[str] = Counter()
-    for node in (node for node in graph.node if node.name):
+    for node in (node for node in nodes if node.name):
         name = node.name
         seen[name] += 1
         if (number := seen[name]) > 1:

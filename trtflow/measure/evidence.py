@@ -47,10 +47,12 @@ class Evidence:
         command = shlex.join(["pipeline=explain", f"run={self.context.folder}"])
         advice = f"For an override that passes, or the node at fault:  {command}"
         more = [advice] if self.may_keep else []
+        inputs = cases.few_rows(case, worst.worst_sample).inputs
+        if tracing.is_noisy(cases.model.path, inputs, self.context):
+            return []
         if _bytes_of(cases.model.path, self.context) > _QUICK_BYTES:
             return more
         self.context.progress("finding the cause")
-        inputs = cases.few_rows(case, worst.worst_sample).inputs
         try:
             trace = tracing.trace(
                 cases.model.path, self.network.path, inputs, self.network.conversion, self.context

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +13,11 @@ from trtflow.config.precisions import FP32
 from trtflow.graph import io, taps
 from trtflow.graph.cached import facts_of
 from trtflow.graph.rounding import with_rounding
+from trtflow.graph.session import Session
 from trtflow.graph.shapes import infer_types
 from trtflow.measure.errors import Tally
 from trtflow.samples.records import Arrays
+from trtflow.system.errors import CannotRun
 
 _SMALLEST = float(np.finfo(np.float16).tiny)
 _MASKED = -1e8  # a score that is this low stands for minus infinity, in any type
@@ -52,6 +55,17 @@ class Trace:
         if engine.basis == "in one value":
             return own.max_abs * _OWN_ERROR > engine.max_abs
         return bool(own.problem) or own.relative_l2 * _OWN_ERROR > engine.relative_l2
+
+
+def is_noisy(model: Path, inputs: Arrays, context: Context) -> bool:
+    """Whether the model itself answers these inputs differently each time."""
+    if not facts_of(model, context).is_random:
+        return False
+    with suppress(CannotRun):
+        session = Session(model)
+        first, second = session(inputs), session(inputs)
+        return any(first[name].tobytes() != second[name].tobytes() for name in first)
+    return False
 
 
 def trace(

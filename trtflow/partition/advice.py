@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 
-from trtflow.artifacts import Context
+from trtflow.artifacts import Context, Profiles, Tensor
 from trtflow.backends import Backend
 from trtflow.backends.options import BuildOptions, Refusal
 from trtflow.config.precisions import precision_named
 from trtflow.graph.cached import facts_of
 from trtflow.graph.facts import WEIGHTED
+from trtflow.graph.profiles import dims_override
 from trtflow.system.errors import CannotRun, OutOfResources, TrtflowError
 
 _QUANTIZED = re.compile(r"Quantize|^QLinear|^Q[A-Z][a-z]|Integer|NBits")
@@ -62,6 +63,20 @@ def _leaves_work(path: Path, refusals: Sequence[Refusal]) -> bool:
     nodes = list(io.read(path).graph)
     heavy = [node for node in nodes if node.op_type in WEIGHTED]
     return any(node.name not in refused for node in heavy or nodes)
+
+
+def for_sizes(problem: str, inputs: Sequence[Tensor], profiles: Profiles) -> str | None:
+    """Where the builder finds a range's end unequal to a smaller size, as at a table's end."""
+    if len(profiles) > 1 or not (found := re.search(r"violated: (\d+) != (\d+)", problem)):
+        return None
+    limit, asked = sorted(map(int, found.groups()))
+    for tensor in inputs:
+        span = profiles[0][tensor.name]
+        for dim, *bounds in zip(tensor.dims, span.min, span.opt, span.max, strict=False):
+            if dim and bounds[2] == asked and limit > 1:
+                override = dims_override(dim, [min(size, limit) for size in bounds])
+                return f'The graph seems to hold "{dim}" to {limit}:  {override}'
+    return None
 
 
 def for_settings(asked: BuildOptions, build: Callable[[BuildOptions], object]) -> str | None:

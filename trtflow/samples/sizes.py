@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from trtflow.artifacts import Length, Profile, Profiles, Shape, Tensor, extent, resized
 from trtflow.graph.facts import Domain
+from trtflow.graph.formulas import formulas
 
 # Larger calls fill the GPU alone, and testing them on the CPU would take long.
 _MOST_ROWS, _MOST_TOKENS, MOST_VALUES = 256, 2**15, 2**26
@@ -21,8 +22,10 @@ def masked_length(
         spans = (profile[name] for profile in profiles)
         return [(span.min[axis], span.opt[axis], span.max[axis]) for span in spans]
 
+    # Padding one dimension of a formula would break it.
+    tied = {each for dim, names in formulas(inputs).items() for each in (dim, *names)}
     for mask in inputs:
-        if domains[mask.name].kind != "mask" or len(mask.shape) != 2:
+        if domains[mask.name].kind != "mask" or len(mask.shape) != 2 or mask.dims[1] in tied:
             continue
         ranges = bounds(mask.name, 1)
         if len(set(itertools.chain(*ranges))) > 1:

@@ -42,6 +42,8 @@ def build(
             raise
         except TrtflowError as error:
             failure = error
+        if smaller := advice.for_sizes(str(failure), network.inputs, profiles):
+            raise TrtflowError(f"{failure}\n  {smaller}")
         refusals = failure.refusals if isinstance(failure, CannotBuild) else ()
         converted, remedies = network.conversion is not None, []
         if isinstance(failure, CannotBuild) and backend.builds_quickly:

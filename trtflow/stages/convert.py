@@ -106,7 +106,7 @@ def convert(
         if not why and any(tensor.dtype == "float64" for tensor in model.inputs):
             why = ": only fp32 nodes are converted. Export the model in float32"
         context.warn(f"no node is in {settings.precision}, so the engine is {precision}{why}.")
-    elif any("random inputs" in each.reason for each in conversion.kept):
+    if any("random inputs" in each.reason for each in conversion.kept):
         context.warn(
             "some nodes stay in fp32 in case inputs run from 0 to 255. If yours don't, give `data`,"
             " or:  'convert.scales=[normal,unit]'"
