@@ -21,6 +21,8 @@ IMAGE_MODELS = {
     "swin": "swin_tiny_patch4_window7_224",
     "resnext": "resnext50_32x4d",
     "efficientnet": "efficientnet_b0",
+    "regnet": "regnety_016",
+    "inception": "inception_v3",
 }
 
 
@@ -28,7 +30,7 @@ def image_model(name):
     import timm
 
     # timm zeroes each block's last scale, which would let a builder drop whole branches.
-    options = {"zero_init_last": False} if name.startswith("resne") else {}
+    options = {"zero_init_last": False} if name.startswith(("resne", "regnet")) else {}
     if name == "convnext":  # whose blocks start scaled by 1e-6
         options = {"ls_init_value": 0.5}
     model = timm.create_model(IMAGE_MODELS[name], **options)
@@ -92,6 +94,14 @@ def llama():
         use_cache=False,
     )
     return Call(LlamaModel(config), lambda m, ids, mask: m(ids, mask).last_hidden_state), bert()[1]
+
+
+def t5():
+    """The encoder of t5-small."""
+    from transformers import T5Config, T5EncoderModel
+
+    model = T5EncoderModel(T5Config())
+    return Call(model, lambda m, ids, mask: m(ids, mask).last_hidden_state), bert()[1]
 
 
 def whisper():
@@ -221,7 +231,7 @@ def sample(name, batch):
     random = np.random.default_rng(0)
     if name == "whisper":
         return {"x": random.standard_normal((batch, 80, 3000), np.float32)}
-    if name in ("bert", "bert_base", "llama"):
+    if name in ("bert", "bert_base", "llama", "t5"):
         ids = random.integers(0, 30000, (batch, 128))
         return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     return {"x": random.standard_normal((batch, 3, 224, 224), np.float32)}

@@ -320,3 +320,33 @@ def test_weights_that_layers_share_are_not_copied_for_each():
         w=noise(8, 8),
     )
     assert rewritten("gelu_product") == {}
+
+
+def rotated(width, last="Softmax"):
+    graphs.write(
+        f"""(float[batch,2,length,{width}] x, float[1,length,1] places) => (float[?,?,?,?] y) {{
+            phase = Mul(places, rates)
+            sin = Sin(phase)
+            cos = Cos(phase)
+            other = Neg(x)
+            along = Mul(x, cos)
+            across = Mul(other, sin)
+            q = Add(along, across)
+            k = Transpose<perm=[0,1,3,2]>(q)
+            scores = MatMul(q, k)
+            y = {last}(scores) }}""",
+        rates=noise(width),
+    )
+
+
+@few
+@given(st.integers(2, 9), st.integers(1, 3), sides)
+def test_rotary(width, batch, length):
+    rotated(width)
+    assert rewritten("rotary") == {"rotary": 2}
+    assert_same({"x": noise(batch, 2, length, width), "places": noise(1, length, 1, scale=100)})
+
+
+def test_other_sines_are_left_alone():
+    rotated(8, "Tanh")
+    assert rewritten("rotary") == {}

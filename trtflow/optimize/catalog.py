@@ -39,6 +39,7 @@ _TABLE = (
     Rewrite("unread_rows", ("MatMul",)),
     Rewrite("attention", ("Softmax",)),
     Rewrite("position_bias", ("Softmax",)),
+    Rewrite("rotary", ("Sin", "Cos")),
     Rewrite("heads", ("Softmax",)),
     Rewrite("qkv_bias", ("Softmax",), opset=17, keeps_ranges=False),
     Rewrite("channels", ("Conv", "MatMul", "Gemm")),
