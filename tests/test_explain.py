@@ -11,9 +11,13 @@ import graphs
 import trtflow
 from conftest import refused, run
 from graphs import noise
-from trtflow.artifacts import Conversion, KeptNode, Layer
+from trtflow.artifacts import Context, Conversion, Description, KeptNode, Layer, Model, OutputError
 from trtflow.explaining.limits import Peak, least_ms
 from trtflow.explaining.modules import modules_of, time_by_module
+from trtflow.graph import io
+from trtflow.graph.rounding import with_rounding
+from trtflow.graph.session import Session
+from trtflow.measure import tracing
 
 CPU = ["backend=onnxruntime", "+dims.batch=[1,4,8]"]
 
@@ -189,3 +193,38 @@ def test_tensorrts_own_faults_are_found_in_a_long_model(fault):
     result = failed(planted(70, fault), "+dims.batch=2")
     (node,) = explained(result).explanation.suspects
     assert node.cause == "library" and node.operator in fault.split("\n")[0]
+
+
+def products(count):
+    """Each turns its input, and keeps its length."""
+    steps = [f"x{n + 1} = MatMul(x{n}, w)" for n in range(count)]
+    text = f"(float[4,64] x0) => (float[4,64] x{count}) {{ {' '.join(steps)} }}"
+    graphs.write(text, w=np.linalg.qr(noise(64, 64))[0])
+
+
+def test_tf32_drops_all_but_ten_bits_of_each_operand():
+    graphs.write(
+        "(float[1,999] x) => (float[1,999] y) { y = MatMul(x, w) }", w=np.eye(999, dtype="f")
+    )
+    x = noise(1, 999) * np.float32(10) ** np.linspace(-20, 20, 999, dtype="f")
+    graph = io.save(with_rounding(Path("m.onnx"), tf32=True), Path("cut.onnx"))
+    right = (x.view(np.int32) & ~0x1FFF).view(np.float32)
+    np.testing.assert_array_equal(Session(graph, optimize=False)({"x": x})["y"], right)
+
+
+def blame(model: Model, context: Context) -> Description:
+    """For engines with a small and with a gross error."""
+    causes = {}
+    for error in (0.01, 0.5):
+        engine = OutputError("x20", error, error, error, 1.0, "a sample")
+        trace = tracing.trace(model.path, model.path, {"x0": noise(4, 64)}, None, context, engine)
+        causes[str(error)] = trace.suspects[0].cause if trace.explains(engine) else "library"
+    return Description(causes)
+
+
+def test_an_fp32_engines_error_is_laid_to_tf32_only_if_that_can_cause_it():
+    products(20)
+    result = run(
+        "model=m.onnx", CPU[0], "pipeline=build", f"+stages.blame._target_={__name__}.blame"
+    )
+    assert result.description.facts == {"0.01": "tf32", "0.5": "library"}

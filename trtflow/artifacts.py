@@ -29,7 +29,7 @@ __all__ = [
 Shape = tuple[int, ...]
 Status = Literal["verified", "unverified", "failed"]
 Medium = Literal["image", "sound", "text"]
-Cause = Literal["overflow", "underflow", "rounding", "quantization", "rewriting", "library"]
+Cause = Literal["overflow", "underflow", "rounding", "tf32", "quantization", "rewriting", "library"]
 CORNERS = ("min", "opt", "max")
 
 

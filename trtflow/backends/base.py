@@ -127,6 +127,10 @@ class Backend(ABC):
         """Build settings that can change an engine's speed, for tuning to try."""
         return []
 
+    def uses_tf32(self, asked: object) -> bool:
+        """In an engine that was built with this `build.tf32`."""
+        return self.uses_gpu and not (asked is False and self.can_drop_tf32)
+
     @property
     def can_drop_tf32(self) -> bool:
         return False

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from trtflow import backends
-from trtflow.artifacts import Benchmark, Cause, Context, Network, NodeError, Plan
+from trtflow.artifacts import Benchmark, Cause, Context, Network, NodeError, Plan, Validation
 from trtflow.config.precisions import FP16, FP32, precision_named
 from trtflow.entry.job import Job
 from trtflow.entry.yaml_files import Tree, merge, nested
@@ -45,6 +45,7 @@ class Remedies:
         around = self._stages.setting(Network, "around") or self._backend.around
         self._pin = around if is_quantized else FP32
         self._config = replay.config
+        self._tolerance = record.validation and record.validation.tolerance
         if timer := self._stages.giving(Benchmark):
             self._config = merge(self._config, {"stages": {timer.name: None}})
         self.tried: list[tuple[Override, Result]] = []
@@ -72,6 +73,10 @@ class Remedies:
     def _overrides(self, cause: Cause, suspects: Sequence[NodeError]) -> Iterator[Override]:
         plain = self._set(Network, rewrites=[]) if self._record.optimization else {}
         names = [each.node for each in suspects]
+        if cause == "tf32":  # no pin helps, as these nodes are in fp32 already
+            yield self._set(Plan, tf32=False) if self._backend.can_drop_tf32 else {}
+            yield {"precision": FP16} | self._set(Validation, tolerance=self._tolerance)
+            return
         if cause == "library" and self._backend.uses_gpu:
             if self._precision == FP16:
                 yield self._set(Network, fp32_sums=True)

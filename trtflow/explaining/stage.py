@@ -11,6 +11,7 @@ from trtflow.artifacts import (
     Description,
     Explanation,
     ModuleTime,
+    Plan,
     Profiles,
     Settings,
     Validation,
@@ -36,6 +37,7 @@ _CAUSES = {
     "overflow": "overflow: a value leaves the range of its precision",
     "underflow": "underflow: values are too small for their precision",
     "rounding": "rounding",
+    "tf32": "TF32: the GPU's fp32 products drop the bits that fp16 would round, and such errors add up",
     "quantization": "quantization",
     "rewriting": "a rewrite, or a stage of your own, changed what the graph computes",
     "library": "the library: on a CPU, the graph that it was given is far more exact",
@@ -81,14 +83,19 @@ def explain(
     context.progress("tracing the error")
     profiles = Profiles(record.profiles or ())
     cases = cases_for(model, record.network.inputs, profiles, replay.settings.sampling, context)
-    trace = tracing.trace(model.path, graph, cases.first_rows(inputs), record.conversion, context)
     worst = worst_output(record.validation)
+    has_run = record.validation.ran_on == replay.config["backend"]
+    asked = Job.of(replay.config, ()).stages.setting(Plan, "tf32")
+    tf32 = has_run and not record.validation.passed and backend.uses_tf32(asked)
+    rows = cases.first_rows(inputs)
+    trace = tracing.trace(
+        model.path, graph, rows, record.conversion, context, worst if tf32 else None
+    )
     found = Explanation(None, trace.suspects, trace.nodes)
     facts = {
         "run": f"{record.status}, with an error of {worst.error:.3g} in {worst.name}, on {worst.worst_sample}"
     }
     if not record.validation.passed:
-        has_run = record.validation.ran_on == replay.config["backend"]
         is_own = has_run and not trace.explains(worst)
         cause = "library" if is_own else trace.suspects[0].cause if trace.suspects else "rounding"
         found = replace(found, cause=cause, suspects=() if is_own else trace.suspects)

@@ -13,6 +13,7 @@ from trtflow.graph.casting import widen
 from trtflow.graph.nodes import SHAPE_ONLY, cast
 from trtflow.graph.session import Session
 from trtflow.graph.shapes import infer_types
+from trtflow.graph.tf32 import truncate_products
 
 _AS_THEY_ARE = (
     "Cast",
@@ -32,9 +33,11 @@ def rounding_session(path: Path, scratch: Path) -> Session:
     )
 
 
-def with_rounding(path: Path) -> ir.Model:
+def with_rounding(path: Path, *, tf32: bool = False) -> ir.Model:
     model = io.load(path)
     infer_types(model)
+    if tf32:
+        truncate_products(model)
     for node in list(model.graph.all_nodes()):
         tensors = all(
             isinstance(value.type, ir.TensorType)

@@ -39,7 +39,7 @@ class Evidence:
         save_arrays(self.context.folder / EVIDENCE_SAMPLE, whole.inputs)
 
     def causes(
-        self, cases: Cases, case: Case, worst: OutputError, *, engine_ran: bool
+        self, cases: Cases, case: Case, worst: OutputError, *, engine_ran: bool, tf32: bool
     ) -> list[str]:
         """Lines for the error. The failure stands without them, so they raise nothing."""
         from trtflow.measure import tracing
@@ -55,7 +55,12 @@ class Evidence:
         self.context.progress("finding the cause")
         try:
             trace = tracing.trace(
-                cases.model.path, self.network.path, inputs, self.network.conversion, self.context
+                cases.model.path,
+                self.network.path,
+                inputs,
+                self.network.conversion,
+                self.context,
+                worst if tf32 else None,
             )
         except Exception:  # such as a graph that can't take the taps
             return more

@@ -69,11 +69,33 @@ def is_noisy(model: Path, inputs: Arrays, context: Context) -> bool:
 
 
 def trace(
-    model: Path, built: Path, inputs: Arrays, conversion: Conversion | None, context: Context
+    model: Path,
+    built: Path,
+    inputs: Arrays,
+    conversion: Conversion | None,
+    context: Context,
+    with_tf32: OutputError | None = None,
+) -> Trace:
+    """`with_tf32` is the error of an engine that may use TF32, which is tried as its cause in fp32."""
+    plain = _trace(model, built, inputs, conversion, context, tf32=False)
+    if with_tf32 is None or plain.explains(with_tf32) or facts_of(built, context).precision != FP32:
+        return plain
+    truncated = _trace(model, built, inputs, conversion, context, tf32=True)
+    return truncated if truncated.explains(with_tf32) else plain
+
+
+def _trace(
+    model: Path,
+    built: Path,
+    inputs: Arrays,
+    conversion: Conversion | None,
+    context: Context,
+    *,
+    tf32: bool,
 ) -> Trace:
     """Tensors are matched by name: converting and rewriting keep those whose values they keep."""
     original, rounded = (
-        io.at_least_opset(each, 13) for each in (io.load(model), with_rounding(built))
+        io.at_least_opset(each, 13) for each in (io.load(model), with_rounding(built, tf32=tf32))
     )
     for each in (original, rounded):
         infer_types(each)
@@ -88,7 +110,10 @@ def trace(
     is_lowered = facts_of(built, context).precision != FP32
     quantized = conversion.quantized if conversion else ()
     states: dict[object, tuple[float, Cause]] = {}
-    exact: tuple[float, Cause] = (0.0, "rounding" if is_lowered else "rewriting")
+    exact: tuple[float, Cause] = (
+        0.0,
+        "tf32" if tf32 else "rounding" if is_lowered else "rewriting",
+    )
     found = []
     for node in nodes:
         state = max([exact, *(states.get(value.name, exact) for value in node.inputs if value)])
@@ -137,4 +162,7 @@ def in_words(node: NodeError) -> str:
     if node.cause == "overflow" and node.added:
         return f'"{node.node}" ({node.operator}) overflows'
     before = math.sqrt(max(node.error**2 - node.added**2, 0))
-    return f'"{node.node}" ({node.operator}) takes it from {before:.2g} to {node.error:.2g}, by {node.cause}'
+    how = "TF32, at its worst" if node.cause == "tf32" else node.cause
+    return (
+        f'"{node.node}" ({node.operator}) takes it from {before:.2g} to {node.error:.2g}, by {how}'
+    )
