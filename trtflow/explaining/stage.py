@@ -37,7 +37,7 @@ _CAUSES = {
     "overflow": "overflow: a value leaves the range of its precision",
     "underflow": "underflow: values are too small for their precision",
     "rounding": "rounding",
-    "tf32": "TF32: the GPU's fp32 products drop the bits that fp16 would round, and such errors add up",
+    "tf32": "probably TF32: fp32 products may drop the bits that fp16 would round, and such errors add up",
     "quantization": "quantization",
     "rewriting": "a rewrite, or a stage of your own, changed what the graph computes",
     "library": "the library: on a CPU, the graph that it was given is far more exact",
