@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtflow.artifacts import Layer, Optimization, Shape
+from trtflow.config.precisions import precision_named
 from trtflow.graph import io, taps
 from trtflow.graph.facts import WEIGHTED, Seen
 from trtflow.graph.rounding import with_rounding
@@ -18,7 +19,6 @@ from trtflow.system.gpu import Gpu
 
 # Dense fp16 multiply-adds on one multiprocessor's tensor cores in one cycle, from NVIDIA's data sheets.
 _A_CYCLE = {75: 512, 80: 1024, 86: 512, 87: 1024, 89: 512, 90: 2048, 100: 4096, 120: 512}
-_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "fp8": 1}  # half as wide is twice as fast
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,7 @@ def least_ms(
 
 
 def _shapes(graph: Path, inputs: Arrays, scratch: Path) -> dict[str, Shape]:
-    model = io.at_least_opset(with_rounding(graph), 13)
-    infer_types(model)
+    model = taps.prepared(with_rounding(graph))
     _, seen = taps.tap(model, list(taps.float_results(model.graph)), inputs, scratch)
     return {name: tuple(map(int, each.shape)) for name, each in (seen | inputs).items()}
 
@@ -103,4 +102,6 @@ def _least_ms(
 
 
 def _width(node: ir.Node) -> int:
-    return _BYTES.get(shares.precision_of(node) or "", 0)
+    """In bytes. Products in a type half as wide are twice as fast."""
+    name = shares.precision_of(node)
+    return int(ir.DataType[precision_named(name).onnx_type].itemsize) if name else 0

@@ -45,7 +45,6 @@ class Remedies:
         around = self._stages.setting(Network, "around") or self._backend.around
         self._pin = around if is_quantized else FP32
         self._config = replay.config
-        self._tolerance = record.validation and record.validation.tolerance
         if timer := self._stages.giving(Benchmark):
             self._config = merge(self._config, {"stages": {timer.name: None}})
         self.tried: list[tuple[Override, Result]] = []
@@ -75,7 +74,9 @@ class Remedies:
         names = [each.node for each in suspects]
         if cause == "tf32":  # no pin helps, as these nodes are in fp32 already
             yield self._set(Plan, tf32=False) if self._backend.can_drop_tf32 else {}
-            yield {"precision": FP16} | self._set(Validation, tolerance=self._tolerance)
+            assert self._record.validation is not None
+            tolerance = self._record.validation.tolerance
+            yield {"precision": FP16} | self._set(Validation, tolerance=tolerance)
             return
         if cause == "library" and self._backend.uses_gpu:
             if self._precision == FP16:

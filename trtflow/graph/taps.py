@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from trtflow.graph import io
 from trtflow.graph.session import Session
+from trtflow.graph.shapes import infer_types
 
 _VALUES = 2**15  # of a tensor, about this many are kept
 
@@ -20,6 +21,13 @@ class Tap:
     """Every so many of them."""
     peak: float
     is_finite: bool
+
+
+def prepared(model: ir.Model) -> ir.Model:
+    """In an opset that has the taps' operators, and with the types of its results."""
+    model = io.at_least_opset(model, 13)
+    infer_types(model)
+    return model
 
 
 def float_results(graph: ir.Graph) -> dict[str, ir.Value]:
@@ -34,7 +42,7 @@ def float_results(graph: ir.Graph) -> dict[str, ir.Value]:
 def tap(
     model: ir.Model, names: Collection[str], inputs: Mapping[str, np.ndarray], scratch: Path
 ) -> tuple[dict[str, np.ndarray], dict[str, Tap]]:
-    """The model's outputs, and these tensors. The model, of opset 13 or later, is changed."""
+    """The model's outputs, and these tensors. The model, which is `prepared`, is changed."""
     graph, results = model.graph, float_results(model.graph)
     outputs = [str(value.name) for value in graph.outputs]
 

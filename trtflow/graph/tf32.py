@@ -6,10 +6,10 @@ them, so every operand shrinks a little. Such errors add up through a model, whe
 
 import math
 
-import numpy as np
 import onnx_ir as ir
 
 from trtflow.graph.facts import WEIGHTED
+from trtflow.graph.fused.writer import Writer
 
 _MANTISSA_BITS = 10
 
@@ -17,9 +17,13 @@ _MANTISSA_BITS = 10
 def truncate_products(model: ir.Model) -> None:
     """But for depthwise convolutions, which don't run on tensor cores."""
     for node in [node for node in model.graph if _on_tensor_cores(node)]:
+        op = Writer(node, model.opset_imports[""])
         for index, value in enumerate(node.inputs[:2]):
             assert value is not None
-            node.replace_input_with(index, _truncated(value, node, f"{node.name}/tf32_{index}"))
+            node.replace_input_with(index, _truncated(op, value))
+        for constant in op.constants:
+            model.graph.register_initializer(constant)
+        model.graph.insert_before(node, op.nodes)
 
 
 def _on_tensor_cores(node: ir.Node) -> bool:
@@ -29,21 +33,8 @@ def _on_tensor_cores(node: ir.Node) -> bool:
     return node.attributes.get_int("group", 1) == 1 or not filters or filters[1] != 1
 
 
-def _truncated(value: ir.Value, reader: ir.Node, name: str) -> ir.Value:
-    nodes: list[ir.Node] = []
-
-    def add(operator: str, *operands: ir.Value, **attributes: ir.TensorProtocol) -> ir.Value:
-        nodes.append(ir.node(operator, operands, attributes, name=f"{name}/{len(nodes)}"))
-        nodes[-1].outputs[0].name = nodes[-1].name
-        return nodes[-1].outputs[0]
-
-    def number(number: float) -> ir.Value:
-        return add("Constant", value=ir.tensor(np.array(number, np.float32)))
-
-    size = add("Max", add("Abs", value), number(2.0**-100))
-    exponent = add("Floor", add("Div", add("Log", size), number(math.log(2))))
-    step = add("Pow", number(2), add("Sub", exponent, number(_MANTISSA_BITS)))
-    kept = add("Mul", add("Mul", add("Floor", add("Div", size, step)), step), add("Sign", value))
-    assert reader.graph is not None
-    reader.graph.insert_before(reader, nodes)
-    return kept
+def _truncated(op: Writer, value: ir.Value) -> ir.Value:
+    size = op.Max(op.Abs(value), op.number(2.0**-100))
+    exponent = op.Floor(op.Div(op.Log(size), op.number(math.log(2))))
+    step = op.Pow(op.number(2), op.Sub(exponent, op.number(_MANTISSA_BITS)))
+    return op.Mul(op.Mul(op.Floor(op.Div(size, step)), step), op.Sign(value))

@@ -1,12 +1,13 @@
 """Where a built graph parts from its model, node by node, on the CPU."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from trtflow.artifacts import Cause, Context, Conversion, NodeError, OutputError
 from trtflow.config.precisions import FP32
@@ -14,7 +15,6 @@ from trtflow.graph import io, taps
 from trtflow.graph.cached import facts_of
 from trtflow.graph.rounding import with_rounding
 from trtflow.graph.session import Session
-from trtflow.graph.shapes import infer_types
 from trtflow.measure.errors import Tally
 from trtflow.samples.records import Arrays
 from trtflow.system.errors import CannotRun
@@ -76,48 +76,42 @@ def trace(
     context: Context,
     with_tf32: OutputError | None = None,
 ) -> Trace:
-    """`with_tf32` is the error of an engine that may use TF32, which is tried as its cause in fp32."""
-    plain = _trace(model, built, inputs, conversion, context, tf32=False)
-    if with_tf32 is None or plain.explains(with_tf32) or facts_of(built, context).precision != FP32:
+    """Tensors are matched by name: converting and rewriting keep those whose values they keep.
+
+    `with_tf32` is the error of an engine that may use TF32, which is tried as its cause in fp32.
+    """
+    original, rounded = taps.prepared(io.load(model)), taps.prepared(with_rounding(built))
+    kept = taps.float_results(rounded.graph)
+    shared = [name for name in taps.float_results(original.graph) if name in kept]
+    nodes = list(original.graph)
+    right, right_taps = taps.tap(original, shared, inputs, context.cache.new_folder())
+    quantized = conversion.quantized if conversion else ()
+
+    def trace_of(graph: ir.Model, cause: Cause) -> Trace:
+        got, got_taps = taps.tap(graph, shared, inputs, context.cache.new_folder())
+        return Trace(_node_errors(nodes, got_taps, right_taps, quantized, cause), got, right)
+
+    is_lowered = facts_of(built, context).precision != FP32
+    plain = trace_of(rounded, "rounding" if is_lowered else "rewriting")
+    if with_tf32 is None or is_lowered or plain.explains(with_tf32):
         return plain
-    truncated = _trace(model, built, inputs, conversion, context, tf32=True)
+    truncated = trace_of(taps.prepared(with_rounding(built, tf32=True)), "tf32")
     return truncated if truncated.explains(with_tf32) else plain
 
 
-def _trace(
-    model: Path,
-    built: Path,
-    inputs: Arrays,
-    conversion: Conversion | None,
-    context: Context,
-    *,
-    tf32: bool,
-) -> Trace:
-    """Tensors are matched by name: converting and rewriting keep those whose values they keep."""
-    original, rounded = (
-        io.at_least_opset(each, 13) for each in (io.load(model), with_rounding(built, tf32=tf32))
-    )
-    for each in (original, rounded):
-        infer_types(each)
-    shared = [
-        name
-        for name in taps.float_results(original.graph)
-        if name in taps.float_results(rounded.graph)
-    ]
-    nodes = list(original.graph)
-    right, right_taps = taps.tap(original, shared, inputs, context.cache.new_folder())
-    got, got_taps = taps.tap(rounded, shared, inputs, context.cache.new_folder())
-    is_lowered = facts_of(built, context).precision != FP32
-    quantized = conversion.quantized if conversion else ()
+def _node_errors(
+    nodes: Sequence[ir.Node],
+    got_taps: Mapping[str, taps.Tap],
+    right_taps: Mapping[str, taps.Tap],
+    quantized: Collection[str],
+    usual_cause: Cause,
+) -> tuple[NodeError, ...]:
     states: dict[object, tuple[float, Cause]] = {}
-    exact: tuple[float, Cause] = (
-        0.0,
-        "tf32" if tf32 else "rounding" if is_lowered else "rewriting",
-    )
+    exact = (0.0, usual_cause)
     found = []
     for node in nodes:
         state = max([exact, *(states.get(value.name, exact) for value in node.inputs if value)])
-        names = [value.name for value in node.outputs]
+        names = [str(value.name) for value in node.outputs]
         pairs = [(got_taps[n], right_taps[n]) for n in names if n in right_taps]
         if pairs := [(one, other) for one, other in pairs if one.shape == other.shape]:
             error, given = max(_error(*pair) for pair in pairs), state[0]
@@ -126,7 +120,7 @@ def _trace(
             state = (error, _own_cause(str(node.name), pairs, quantized) or state[1])
             found.append(NodeError(str(node.name), node.op_type, error, added, state[1]))
         states |= dict.fromkeys(names, state)
-    return Trace(tuple(found), got, right)
+    return tuple(found)
 
 
 def _overflows(got: taps.Tap, right: taps.Tap) -> bool:

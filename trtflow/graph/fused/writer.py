@@ -1,4 +1,4 @@
-"""Writing the nodes that replace a fused one, in the model's own opset."""
+"""Writing the nodes that replace a fused one, or that go ahead of a node, in the model's own opset."""
 
 import functools
 from collections.abc import Callable
