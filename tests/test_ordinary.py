@@ -330,3 +330,22 @@ def test_noise_is_not_blamed_on_the_library():
         run(model, CPU, "precision=fp16")
     assert "random numbers" in str(caught.value) and "library" not in str(caught.value)
     assert "random numbers" in refused("pipeline=explain", f"run={caught.value.result.folder}")
+
+
+def test_a_run_that_passed_is_explained_though_its_model_draws_numbers():
+    model = graphs.write(
+        """(float[4,8] x) => (float[4,8] y) {
+            n = RandomNormalLike<scale=0.01>(x)\n y = Add(x, n) }"""
+    )
+    result = run(model, CPU, "precision=fp16", "validate.tolerance=0.5")
+    assert run("pipeline=explain", f"run={result.folder}").explanation.cause is None
+
+
+def test_a_builder_that_fails_on_a_batch_first_layer_names_the_layout():
+    model = graphs.write(
+        """(float[2,5,3] x, float[2,1,4] h) => (float[2,5,1,4] y) {
+            y = GRU<hidden_size=4, layout=1>(x, w, r, "", "", h) }""",
+        w=noise(1, 12, 3),
+        r=noise(1, 12, 4),
+    )
+    assert "layout=1" in refused(model)

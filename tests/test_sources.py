@@ -78,6 +78,8 @@ def test_logged_models_come_from_the_given_store_and_leave_no_other(server):
     ):
         assert run(f"model={uri}", f"tracking.uri={server}", *CPU).status == "verified"
     assert not list(Path().rglob("mlflow.db"))
+    as_engine = ["pipeline=verify", "engine=models:/theirs/1", f"tracking.uri={server}"]
+    assert "with model=" in refused(*as_engine)
 
 
 @pytest.mark.slow

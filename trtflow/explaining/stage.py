@@ -75,7 +75,8 @@ def explain(
     model, graph = replay.model, record.folder / EVIDENCE_GRAPH
     with np.load(record.folder / EVIDENCE_SAMPLE) as arrays:
         inputs = dict(arrays)
-    if tracing.is_noisy(model.path, inputs, context):
+    is_noisy = tracing.is_noisy(model.path, inputs, context)
+    if is_noisy and not record.validation.passed:
         raise TrtflowError(
             "the model draws random numbers, so no engine can match it on this sample."
             " Run it with `data` that turns that noise off."
@@ -95,7 +96,10 @@ def explain(
     facts = {
         "run": f"{record.status}, with an error of {worst.error:.3g} in {worst.name}, on {worst.worst_sample}"
     }
-    if not record.validation.passed:
+    if is_noisy:
+        found = Explanation(None, (), ())
+        facts["errors"] = "they can't be told from the model's own random numbers"
+    elif not record.validation.passed:
         is_own = has_run and not trace.explains(worst)
         cause = "library" if is_own else trace.suspects[0].cause if trace.suspects else "rounding"
         found = replace(found, cause=cause, suspects=() if is_own else trace.suspects)

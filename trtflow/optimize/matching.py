@@ -182,13 +182,17 @@ def convolution(value: ir.Value) -> Convolution:
     )
 
 
+def reached(
+    value: ir.Value, operator: str, through: Collection[str], depth: int = 8
+) -> Iterator[ir.Node]:
+    """The nodes of such an operator that it flows into, with only these on the way."""
+    for node in value.consumers() if depth else ():
+        if node.op_type == operator:
+            yield node
+        elif node.op_type in through:
+            for each in node.outputs:
+                yield from reached(each, operator, through, depth - 1)
+
+
 def reaches(value: ir.Value, operator: str, through: Collection[str], depth: int = 8) -> bool:
-    """Whether it flows into such an operator, with only these on the way."""
-    return depth > 0 and any(
-        node.op_type == operator
-        or (
-            node.op_type in through
-            and any(reaches(each, operator, through, depth - 1) for each in node.outputs)
-        )
-        for node in value.consumers()
-    )
+    return next(reached(value, operator, through, depth), None) is not None

@@ -12,7 +12,7 @@ from trtflow.config.precisions import precision_named
 from trtflow.graph.cached import facts_of
 from trtflow.graph.facts import WEIGHTED
 from trtflow.graph.profiles import dims_override
-from trtflow.system.errors import CannotRun, OutOfResources, TrtflowError
+from trtflow.system.errors import CannotRun, OutOfResources, TrtflowError, listed
 
 _QUANTIZED = re.compile(r"Quantize|^QLinear|^Q[A-Z][a-z]|Integer|NBits")
 _REQUANTIZE = (
@@ -25,6 +25,8 @@ def for_graph(
     path: Path, refusals: Sequence[Refusal], backend: Backend, context: Context, *, converted: bool
 ) -> str:
     """`converted` says that its precision is this run's choice, and not the model's own."""
+    if not refusals and (layers := _batch_first_layers(path)):
+        return f"TensorRT ignores layout=1, as in {listed(layers)}. Export the model with layout=0."
     if obstacle := obstacle_to_partitioning(path, refusals, backend, context, converted=converted):
         return obstacle
     if not converted and any(_QUANTIZED.search(each.operator) for each in refusals):
@@ -54,6 +56,13 @@ def obstacle_to_partitioning(
             return f"The graph can't be cut around that, as {error}"
         return backend.advice_on_plugins([each.operator for each in refusals])
     return None
+
+
+def _batch_first_layers(path: Path) -> list[str]:
+    from trtflow.graph import io
+
+    nodes = io.read(path).graph.all_nodes()
+    return [str(node.name) for node in nodes if node.attributes.get_int("layout") == 1]
 
 
 def _leaves_work(path: Path, refusals: Sequence[Refusal]) -> bool:

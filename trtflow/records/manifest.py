@@ -75,8 +75,12 @@ def find_engine(path: Path) -> Path:
             plans = (folder / name for name in ("model.engine", "model.engine.enc"))
             if found := engines_in(folder) or [plan for plan in plans if plan.exists()]:
                 return found[0]
-        failed = " Its engine failed its checks." if any(path.glob("model.failed.*")) else ""
-        raise TrtflowError(f"{path} holds no model.engine.{failed}")
+        problem = f"{path} holds no model.engine."
+        if any(path.glob("model.failed.*")):
+            problem += " Its engine failed its checks."
+        elif any(path.glob("*.onnx")):
+            problem += " It holds an ONNX model. Build an engine from that with model=."
+        raise TrtflowError(problem)
     path = path.with_suffix("") if path.suffix == ".json" else path
     if not path.is_file():
         raise TrtflowError(f"there is no engine at {path}")

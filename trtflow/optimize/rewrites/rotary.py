@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from trtflow.graph.nodes import MOVED_INPUTS, is_float
 from trtflow.optimize.building import Builder, const, copy_of
-from trtflow.optimize.matching import NoMatch, reaches, require
+from trtflow.optimize.matching import NoMatch, reached, reaches, require
 
 ROOTS = ("Sin", "Cos")
 _ON_THE_WAY = (*MOVED_INPUTS, "Cast", "Mul", "Add", "Sub")
@@ -20,15 +20,7 @@ def replace(op: Builder, y: ir.Value, node: ir.Node) -> ir.Value:
     width = y.shape[-1] if y.shape is not None and len(y.shape) > 1 else None
     if not (is_float(y) and isinstance(width, int) and 1 < width <= _WIDEST_HEAD):
         raise NoMatch("it is not as wide as a head")
-    require(_rotates_for_attention(y), "it does not scale Q or K")
+    products = (each.outputs[0] for each in reached(y, "MatMul", _ON_THE_WAY, depth=16))
+    is_in_scores = any(reaches(each, "Softmax", _ON_THE_WAY) for each in products)
+    require(is_in_scores, "it does not scale Q or K")
     return op.MatMul(copy_of(op, node, node.inputs), const(op, np.eye(width)))
-
-
-def _rotates_for_attention(value: ir.Value, depth: int = 16) -> bool:
-    """Whether the first product that it flows into gives attention scores."""
-    return depth > 0 and any(
-        reaches(node.outputs[0], "Softmax", _ON_THE_WAY)
-        if node.op_type == "MatMul"
-        else node.op_type in _ON_THE_WAY and _rotates_for_attention(node.outputs[0], depth - 1)
-        for node in value.consumers()
-    )
