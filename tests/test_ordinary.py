@@ -14,12 +14,14 @@ from graphs import noise
 from trtflow.artifacts import Model, Network, Tensor
 from trtflow.config.settings import ProfileSettings, Shapes
 from trtflow.graph import io
+from trtflow.graph.facts import Domain
 from trtflow.graph.profiles import resolve
 from trtflow.graph.session import Session
 from trtflow.graph.shapes import infer_types
 from trtflow.graph.survey import survey
 from trtflow.precision import policy, ranges
 from trtflow.samples import synthetic
+from trtflow.samples.borrowing import borrow
 from trtflow.system import files
 
 CPU = "backend=onnxruntime"
@@ -349,3 +351,17 @@ def test_a_builder_that_fails_on_a_batch_first_layer_names_the_layout():
         r=noise(1, 12, 4),
     )
     assert "layout=1" in refused(model)
+
+
+def test_texts_of_other_lengths_are_made_from_the_samples_words():
+    ids = np.array([[1, 5, 6, 7, 2, 0], [1, 8, 9, 2, 0, 0]])
+    real = {"ids": ids, "mask": (ids > 0).astype(np.int64)}
+    inputs = [Tensor(at, name, "int64", (-1, -1), ("batch", "n")) for at, name in enumerate(real)]
+    domains = {"ids": Domain("integer", 0, 50), "mask": Domain("mask")}
+    for length in (1, 2, 5, 40):
+        drawn = synthetic.generate(inputs, domains, dict.fromkeys(real, (16, length)), [0])
+        made = borrow(inputs, domains, dict.fromkeys(real, 0), real, drawn)
+        for row, shown in zip(made["ids"], made["mask"] == 1, strict=True):
+            text = row[shown].tolist()
+            assert len(text) >= min(length, 4) and text[0] == 1 and {*text[1:-1]} <= {5, 6, 7, 8, 9}
+            assert text[-1] == 2 or length == 1

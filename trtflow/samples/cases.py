@@ -12,7 +12,7 @@ from trtflow.artifacts import Context, Corner, Model, Profile, Profiles, Shape, 
 from trtflow.config.settings import Sampling
 from trtflow.graph.cached import facts_of
 from trtflow.graph.facts import Domain, Scale
-from trtflow.samples import synthetic
+from trtflow.samples import borrowing, synthetic
 from trtflow.samples.between import shapes_between, shapes_with_size
 from trtflow.samples.data import Data, as_input, data_of
 from trtflow.samples.records import LABELS, Arrays, Record
@@ -151,7 +151,7 @@ class Cases:
         case = self.generated(corner, draw)
         if self._lender is None:
             return case
-        inputs = synthetic.borrow(
+        inputs = borrowing.borrow(
             self.inputs, self.domains, self.axes, self._lender.inputs, case.inputs
         )
         return replace(case, inputs=inputs, borrowed=True)
@@ -162,7 +162,7 @@ class Cases:
         if not case.borrowed:
             return case
         return replace(
-            case, inputs=synthetic.vary(case.inputs, (*self._stream, draw)), borrowed=False
+            case, inputs=borrowing.vary(case.inputs, (*self._stream, draw)), borrowed=False
         )
 
     def _real_at(self, corner: Corner) -> Case | None:
