@@ -12,10 +12,12 @@ from test_files import photo, samples_of
 
 import trtflow
 from conftest import QUICK, RIGHT, refused, run, statuses
+from trtflow.config.settings import PyTorch
 from trtflow.system import extras
 
 torch = pytest.importorskip("torch")
 saved = importlib.import_module("trtflow.sources.pytorch.saved")
+modules = importlib.import_module("trtflow.sources.pytorch.modules")
 CPU = "backend=onnxruntime"
 WORDS = [
     "[PAD]",
@@ -401,3 +403,33 @@ def test_t5s_encoder_and_a_weight_that_only_training_uses(transformers, in_this_
     weights = {name: each for name, each in model.state_dict().items() if "mask_token" not in name}
     model.save_pretrained("vit", state_dict=weights)
     assert run("model=vit", CPU, "+dims.batch=2").status == "verified"
+
+
+def test_a_module_that_lives_on_another_device_is_copied_whole_to_the_cpu():
+    class Placed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.device, self.grids = torch.device("meta"), {"a": [torch.ones(4).half()]}
+
+        def forward(self, x):
+            return x + self.grids["a"][0] + torch.arange(4, device=self.device) + torch.ones(4)
+
+    module, x = Placed(), torch.randn(2, 4)
+    assert modules.inference_copy(module).grids["a"][0].dtype == torch.float32
+    with torch.device("meta"):
+        fast = trtflow.compile(module, x, [CPU, "~stages.benchmark"], quiet=True)
+    torch.testing.assert_close(fast(x), x + 2 + torch.arange(4))
+
+
+def test_an_encoder_is_exported_without_the_pooler_that_its_weights_lack(transformers):
+    encoder = transformers.ViTModel(
+        transformers.ViTConfig(image_size=8, patch_size=4, **SMALL), add_pooling_layer=False
+    )
+    config = transformers.BertConfig(
+        vocab_size=9, is_decoder=True, add_cross_attention=True, **SMALL
+    )
+    decoder = transformers.BertLMHeadModel(config)
+    transformers.VisionEncoderDecoderModel(encoder=encoder, decoder=decoder).save_pretrained("ocr")
+    pretrained = importlib.import_module("trtflow.sources.pytorch.pretrained")
+    program = pretrained.program_of(Path("ocr"), PyTorch(), ())
+    assert list(program.example_outputs) == ["last_hidden_state"]

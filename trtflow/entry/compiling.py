@@ -55,6 +55,11 @@ def compile(
     if settings.preprocess.in_engine:
         raise TrtflowError("preprocess.in_engine would change what the module is called with.")
     arguments = modules.arguments_of(module, example_inputs)
+    is_on_gpu = any(tensor.is_cuda for tensor in arguments.tensors().values())
+    if is_on_gpu and not backends.named(settings.backend).uses_gpu:
+        raise TrtflowError(
+            f"backend={settings.backend} runs on the CPU, but the inputs are on a GPU."
+        )
     if (half := half_type(module)) and "precision" not in composed.given:
         words.append(f"precision={modules.HALVES[half]}")
     uri = f"{source.IN_MEMORY}{type(module).__name__}@{uuid.uuid4().hex[:8]}"

@@ -28,10 +28,11 @@ def inference_copy(module: torch.nn.Module) -> torch.nn.Module:
         id(weight): torch.nn.Parameter(on_cpu(weight), requires_grad=False)
         for weight in module.parameters()
     }
-    attributes = (value for each in module.modules() for value in vars(each).values())
-    for tensor in (*module.buffers(), *attributes):
-        if isinstance(tensor, torch.Tensor):
-            copies.setdefault(id(tensor), on_cpu(tensor).clone())
+    for leaf in pytree.tree_leaves([list(vars(each).values()) for each in module.modules()]):
+        if isinstance(leaf, torch.device):
+            copies[id(leaf)] = torch.device("cpu")
+        elif isinstance(leaf, torch.Tensor) and id(leaf) not in copies:
+            copies[id(leaf)] = on_cpu(leaf).clone()
     return copy.deepcopy(module, copies).eval()
 
 

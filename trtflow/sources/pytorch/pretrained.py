@@ -31,6 +31,7 @@ def program_of(folder: Path, options: PyTorch, inputs: Sequence[Tensor]) -> Prog
     if model.config.is_encoder_decoder and hasattr(model, "generate"):
         note = f"{type(model).__name__} generates step by step, so the engine is its encoder."
         model = model.get_encoder()
+    _drop_untrained_pooler(model, whole, missing)
     takes = inspect.signature(model.forward).parameters
     inputs = [tensor for tensor in inputs or _usual_inputs(model) if tensor.name in takes]
     if not inputs:
@@ -73,15 +74,20 @@ def _load(
         )
     except Exception as error:
         raise cannot_load("the model", error, folder) from None
-    missing = sorted(loading["missing_keys"])
-    if any(key.startswith("pooler.") for key in missing):
+    return model.eval(), sorted(loading["missing_keys"])
+
+
+def _drop_untrained_pooler(model: Any, whole: Any, missing: Sequence[str]) -> None:
+    """An encoder's class has one, whether or not its weights do."""
+    paths = (name for name, each in whole.named_modules() if each is getattr(model, "pooler", None))
+    if any(key.startswith(f"{path}.") for path in paths for key in missing):
         model.pooler = None
-    return model.eval(), [key for key in missing if not key.startswith("pooler.")]
 
 
 def _refuse_if_used(missing: Sequence[str], model: Any, program: Program) -> None:
     """Weights that the files lack would be random. Some are used only in training."""
     weights = model.state_dict()
+    missing = [key for key in missing if key in weights]
     for key in (key for key in missing if weights[key].is_floating_point()):
         weights[key].fill_(torch.nan)
     if missing and any(each.isnan().any() for each in program.example_outputs.values()):

@@ -215,7 +215,7 @@ def inference() -> Iterator[None]:
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.device("cpu"):  # the user's default may be a GPU
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(before)
