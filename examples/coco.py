@@ -3,7 +3,9 @@
 Copy this file beside a folder images/ and its annotations.json, and run:
 
     python -m trtflow model=hf://facebook/detr-resnet-50 data=coco.samples precision=fp16 \
-        +dims.batch=1 validate.score=coco.mean_ap validate.max_drop=0.005
+        +dims.batch=1 validate.score=coco.mean_ap validate.max_drop=0.005 validate.detector=softmax
+
+Every image is run on the CPU as the reference, which takes seconds each. Start with a few hundred.
 """
 
 import json

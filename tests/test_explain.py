@@ -9,8 +9,9 @@ from test_scores import swapped
 
 import graphs
 import trtflow
-from conftest import refused, run
+from conftest import QUICK, refused, run
 from graphs import noise
+from trtflow import backends
 from trtflow.artifacts import Context, Conversion, Description, KeptNode, Layer, Model, OutputError
 from trtflow.explaining.limits import Peak, least_ms
 from trtflow.explaining.modules import modules_of, time_by_module
@@ -55,6 +56,20 @@ def test_a_failure_names_the_node_that_overflows_and_keeps_the_evidence():
     assert "without encryption" in refused("pipeline=explain", f"run={sealed.folder}")
 
 
+def test_a_trial_of_a_search_is_explained():
+    words = [around("up = Add(h, k)\n m = Sub(up, k)", k=300.0), *CPU, "precision=fp16", *QUICK]
+    with pytest.raises(trtflow.RunFailed) as caught:
+        run("pipeline=tune", *words, "tune.seconds=0.001")
+    found = run("pipeline=explain", f"run={caught.value.result.folder}/0").explanation
+    assert found.override == ('convert.fp32=["to_up","to_m"]',)
+
+
+def test_a_value_that_becomes_zero_is_no_overflow_of_its_logarithm():
+    words = [around("s = Mul(h, k)\n p = Softmax(s)\n m = Log(p)", k=8.0), *CPU, "precision=fp16"]
+    said = failed(*words, "convert.fp16=[to_p,to_m]").error.message
+    assert '"to_p" (Softmax)' in said and "underflow" in said and "overflow" not in said
+
+
 def test_rounding_is_traced_and_the_override_passes_when_pasted():
     words = [around("up = Add(h, k)\n m = Sub(up, k)", k=300.0), *CPU, "precision=fp16"]
     result = explained(failed(*words))
@@ -80,6 +95,7 @@ def test_a_stage_that_changed_the_graph_is_found_at_its_node():
 
 
 FAULTY = """
+from trtflow import TrtflowError
 import onnx
 from trtflow.backends.onnxruntime import OnnxRuntime
 class Faulty(OnnxRuntime):
@@ -90,6 +106,8 @@ class Faulty(OnnxRuntime):
     def build(self, path, profiles, options, folder, context):
         model = onnx.load(path)
         operators = {node.op_type for node in model.graph.node}
+        if len(model.graph.node) == 159:  # the second part that is tried
+            raise TrtflowError("no kernel for this part")
         for node in model.graph.node:
             if node.op_type == "Trilu" and %r <= operators:
                 node.attribute.append(onnx.helper.make_attribute("upper", 0))
@@ -120,7 +138,7 @@ def test_a_librarys_fault_is_bisected_down_to_a_bug_report(blocks, beside, size)
     Path("faults-1.dist-info/entry_points.txt").write_text(
         "[trtflow.backends]\nfaulty = faults:Faulty"
     )
-    trtflow.backends.named.cache_clear()
+    backends.named.cache_clear()
     result = failed(planted(blocks), "+dims.batch=2", "backend=faulty")
     assert "the library's kernels" in result.error.message
     result = explained(result)
@@ -172,11 +190,21 @@ def test_a_layers_limit_is_that_of_its_products_or_of_its_bytes(peak, right):
     assert least_ms(layers, Path("m.onnx"), None, {"x": noise(5, 16)}, peak, Path()) == right
 
 
+def test_the_limit_of_an_fp8_graph(tmp_path):
+    np.savez("d.npz", x=noise(16, 16))
+    words = [around("m = Tanh(h)"), "+dims.batch=4", "data=d.npz", "precision=fp8"]
+    result = run(
+        *words, "validate.tolerance=0.5", "validate.keep_evidence=true", "~stages.benchmark"
+    )
+    graph, layers = result.folder / "evidence/graph.onnx", [Layer("a", ("to_h",), 1)]
+    assert least_ms(layers, graph, None, {"x": noise(4, 16)}, Peak(1, 1), tmp_path)[0] > 0
+
+
 @pytest.mark.gpu
 def test_a_large_product_has_the_gpus_limit():
     text = "(float[4096,2048] x) => (float[4096,2048] y) { y = MatMul(x, w) }"
     model = graphs.write(text, w=noise(2048, 2048, scale=0.02))
-    times = explained(run(model, "precision=fp16", "benchmark.at=[opt]")).explanation.modules
+    times = explained(run(model, "precision=fp16", "~stages.benchmark")).explanation.modules
     (product,) = (each for each in times if each.module == "MatMul")
     assert product.precisions == ("fp16",) and 0 < product.least_ms < product.ms
 

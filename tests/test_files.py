@@ -124,6 +124,8 @@ def test_a_large_set_is_sampled_evenly_and_labelled_by_its_folders():
     assert "preprocess.max_samples=12" in result.notes[0] and "cat is 0" in result.notes[1]
     again = run("pipeline=verify", f"engine={result.folder}", "~stages.benchmark")
     assert again.status == "verified" and again.data == result.data
+    _, seen = samples_of(*words, "preprocess.classes=[dog,cat]")
+    assert {name[:3]: each["labels"] for name, each in seen.items()} == {"cat": 1, "dog": 0}
     assert evenly(1000, 10, 0) != evenly(1000, 10, 1)
     assert [index // 100 for index in evenly(1000, 10, 1)] == list(range(10))
 

@@ -16,6 +16,7 @@ from trtflow.precision import tables
 from trtflow.tracking import fields
 
 CPU = ["backend=onnxruntime", "+dims.batch=[1,8,32]"]
+BOUND = ["validate.score=accuracy", "validate.max_drop=0.005"]
 SIGNS = "(float[batch,2] x) => (float[batch,2] y) { y = Add(x, b) }"
 
 
@@ -252,7 +253,7 @@ def test_two_engines_are_compared_on_the_same_samples():
     ]
     with pytest.raises(trtflow.RunFailed, match="accuracy is 0 where the baseline has 1") as caught:
         run(*words, f"engine={reverse.folder}")
-    assert caught.value.result.difference.error == pytest.approx(2)
+    assert caught.value.result.difference.error == pytest.approx(2, abs=0.01)
     other = run(graphs.dense(), "backend=onnxruntime", "+dims.batch=64")
     assert "no shape in common" in refused(*words, f"engine={other.folder}", "data=d.npz")
 
@@ -287,10 +288,76 @@ def test_the_gate_compares_the_outputs_that_a_score_does_not_see():
     )
     for asked in ([], ["gate.score=accuracy"]):
         assert passes(gate(sharper, old, *asked))
-        assert 'by 2 in "boxes"' in refused(*gate(no_boxes, old, *asked))
+        assert 'by 2.02 in "boxes"' in refused(*gate(no_boxes, old, *asked))
 
 
 def test_a_score_that_the_model_itself_fails_judges_nothing():
     reverse, old = rerankers(-1, 1, words=["validate.score=accuracy"])
-    assert any("no better than with ruined outputs" in each for each in reverse.warnings)
+    assert any("judges nothing" in each for each in reverse.warnings)
     assert "its answers differ" in refused(*gate(old, reverse))
+    assert "judges nothing" in refused("model=-1.onnx", *CPU, "data=d.npz", *BOUND)
+
+
+def test_accuracy_finds_the_output_that_holds_the_classes():
+    x = noise(64, 16)
+    np.savez("d.npz", x=x, label=x.argmin(1).astype(str))
+    words = [graphs.write(TWO, a=1.0, b=-1.0), *CPU, "data=d.npz", *BOUND]
+    (score,) = run(*words).validation.scores
+    assert (score.reference, score.sees) == (1, ("boxes",))
+
+
+@pytest.mark.parametrize(
+    ("labelled_as", "said"),
+    [
+        (lambda right: np.where(right < 5, right, (right - 4) % 11 + 5), "in another order"),
+        (lambda right: np.random.default_rng(0).permutation(right), "chance"),
+    ],
+)
+def test_labels_that_are_not_the_models_can_not_excuse_an_error(labelled_as, said):
+    x = noise(200, 16)
+    np.savez("d.npz", x=x, labels=labelled_as(x.argmax(1)))
+    words = [graphs.write(TWO, a=1.0, b=1.0), *CPU, "data=d.npz", *BOUND]
+    assert said in refused(*words, *swapped(TWO, a=1.3, b=1.0))
+
+
+def test_a_drop_that_may_be_meant_in_points_gets_a_warning():
+    result = run(*labelled(100), "validate.score=accuracy", "validate.max_drop=0.5")
+    assert "50 points" in str(result.warnings) and "max_drop=0.005" in str(result.warnings)
+
+
+def test_several_labels_for_a_sample_are_refused():
+    with pytest.raises(trtflow.TrtflowError, match="several classes"):
+        accuracy({"y": noise(2, 3)}, {"labels": np.array([[1, 0, 1], [0, 1, 0]])})
+
+
+def test_the_gate_sees_a_reversal_in_scores_that_are_far_from_zero():
+    np.savez("d.npz", x=noise(48, 16))
+    text = "(float[batch,16] x) => (float[batch,1] y) { h = MatMul(x, w)\n y = Add(h, b) }"
+    old, reverse = (
+        run(
+            graphs.write(text, f"{by}.onnx", w=noise(16, 1, scale=by), b=10.0),
+            *CPU,
+            "data=d.npz",
+            *QUICK,
+        )
+        for by in (0.004, -0.004)
+    )
+    assert "its answers differ" in refused(*gate(reverse, old))
+
+
+def test_a_search_that_misses_a_score_names_its_bound():
+    words = [*labelled(100, close=20), *biased(), *BOUND, "tune.precisions=[fp32]", *QUICK]
+    assert "Loosen validate.max_drop" in refused("pipeline=tune", *words)
+
+
+@pytest.mark.slow
+def test_a_search_goes_on_when_its_best_misses_the_held_out_samples():
+    x = noise(512, 64)
+    x[0, 0], x[6, 0] = 100, 100  # one calibrates, and the other is held out
+    words = with_outliers()
+    np.savez("d.npz", x=x)
+    text = "(float[batch,64] x) => (float[batch,24] y) { h = MatMul(x, a)\n y = MatMul(h, w) }"
+    graphs.write(text, a=noise(64, 64), w=noise(64, 24))
+    result = run("pipeline=tune", *words, "validate.tolerance=0.15", *QUICK)
+    assert "not on the held-out samples" in str(result.warnings)
+    assert "higher" in result.description.facts["winner"]

@@ -79,6 +79,7 @@ class Preprocessing:
     """In tokens, or in samples of a sound."""
     columns: tuple[str, ...] = ()
     max_samples: int = Preprocess.max_samples
+    classes: tuple[str, ...] = ()
 
     @property
     def settings(self) -> Preprocess:
@@ -92,6 +93,7 @@ class Preprocessing:
             self.in_engine,
             self.columns,
             self.max_samples,
+            self.classes,
         )
 
 
@@ -130,6 +132,12 @@ class Model:
     is_derived: bool = False
     preprocessing: Preprocessing | None = None
     processor: Processor | None = None
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """Their names, in order: as the user gave them, or else as the model's repository has them."""
+        given = self.preprocessing.classes if self.preprocessing else ()
+        return given or (self.processor.classes if self.processor else ())
 
     @property
     def interface(self) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -90,6 +90,10 @@ class Preprocess:
     max_samples: Annotated[
         int, Field(ge=1), "More images, sounds or texts than this are sampled evenly, by `seed`."
     ] = 512
+    classes: Annotated[
+        tuple[str, ...],
+        "The names that the files' labels use, in the order of the model's classes.",
+    ] = ()
 
 
 @dataclass(frozen=True)

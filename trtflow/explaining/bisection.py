@@ -3,7 +3,6 @@
 Each part is an ordinary run, checked against ONNX Runtime, so the last is a bug report as it stands.
 """
 
-import bisect
 import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from trtflow.sweeps.replay import Replay
 from trtflow.system import files
 
 _WIDTHS = (1, 3, 9, 27)  # a fault in a fused kernel needs the nodes that it is fused with
+_MOST_SKIPPED = 8
 _GRAPH, _SAMPLE, _CONFIG = "graph.onnx", "sample.npz", "config.yaml"
 
 
@@ -37,7 +37,8 @@ class _Part:
     folder: Path
     config: Tree
     error: float | None
-    """None if it is right, or could not be built."""
+    """None if it is right, or was not checked."""
+    is_checked: bool
 
 
 class Bisection:
@@ -68,9 +69,8 @@ class Bisection:
         paths = {"model": str(folder / _GRAPH), "data": str(folder / _SAMPLE)}
         result = self._replay.run(config | here | paths, f"build {self._builds}")
         validation = result.validation
-        return _Part(
-            folder, config, validation.error if validation and not validation.passed else None
-        )
+        error = validation.error if validation and not validation.passed else None
+        return _Part(folder, config, error, validation is not None)
 
     def _first(self, count: int) -> _Part:
         folder = self._context.cache.new_folder()
@@ -84,18 +84,27 @@ class Bisection:
         inputs = self._excerpts.around(last, width, self._inputs, folder / _GRAPH, scratch)
         return self._build(folder, dict(inputs), [])
 
+    def _shortest_wrong(self) -> tuple[_Part, int] | None:
+        """A part that does not build says nothing, so its neighbour is tried in its place."""
+        counts, found, skipped = list(range(1, len(self._excerpts.nodes) + 1)), None, 0
+        while counts:
+            middle = len(counts) // 2
+            part = self._first(counts[middle])
+            if part.error is not None:
+                found, counts = (part, counts[middle]), counts[:middle]
+            elif part.is_checked or skipped == _MOST_SKIPPED:
+                counts = counts[middle + 1 :]
+            else:
+                skipped += 1
+                del counts[middle]
+        return found
+
     def find(self, target: Path) -> Fault | None:
         """None if the whole graph is right when it is built this way."""
-        nodes, parts = self._excerpts.nodes, {}
-
-        def is_wrong(count: int) -> bool:
-            parts[count] = self._first(count)
-            return parts[count].error is not None
-
-        count = bisect.bisect_left(range(len(nodes) + 1), True, 1, key=is_wrong)
-        if count > len(nodes):
+        if not (found := self._shortest_wrong()):
             return None
-        part, size = parts[count], count
+        part, count = found
+        size = count
         for width in (width for width in _WIDTHS if width < count):
             if (smaller := self._around(count, width)).error is not None:
                 part, size = smaller, width
@@ -105,7 +114,7 @@ class Bisection:
         files.write_text(
             target / _CONFIG, to_yaml(part.config | {"model": _GRAPH, "data": _SAMPLE})
         )
-        node, error = nodes[count - 1], part.error or 0.0
+        node, error = self._excerpts.nodes[count - 1], part.error or 0.0
         return Fault(
             NodeError(str(node.name), node.op_type, error, error, "library"),
             size,

@@ -38,11 +38,13 @@ def peak_of(gpu: Gpu) -> Peak | None:
         return None
     check(cu.cuInit(0))
     device = check(cu.cuDeviceGet(gpu.index))
-    names = ("MULTIPROCESSOR_COUNT", "CLOCK_RATE", "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH")
-    count, khz, memory_khz, bits = (
-        check(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
-        for name in names
+    attributes = (
+        cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+        cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
+        cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
+        cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
     )
+    count, khz, memory_khz, bits = (check(cu.cuDeviceGetAttribute(a, device)) for a in attributes)
     return Peak(count * khz * a_cycle, 2 * memory_khz * bits / 8)
 
 

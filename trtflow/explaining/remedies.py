@@ -13,6 +13,7 @@ from trtflow.entry.yaml_files import Tree, merge, nested
 from trtflow.records.result import Result
 from trtflow.sweeps.replay import Replay
 from trtflow.system.errors import CannotRun
+from trtflow.tuning.configs import without_stage
 from trtflow.tuning.repair import Repair
 from trtflow.tuning.space import Candidate
 from trtflow.tuning.trials import Trial
@@ -46,7 +47,9 @@ class Remedies:
         self._pin = around if is_quantized else FP32
         self._config = replay.config
         if timer := self._stages.giving(Benchmark):
-            self._config = merge(self._config, {"stages": {timer.name: None}})
+            self._config = self._config | {
+                "stages": without_stage(self._config["stages"], timer.name)
+            }
         self.tried: list[tuple[Override, Result]] = []
 
     def find(self, cause: Cause, suspects: Sequence[NodeError]) -> Override | None:

@@ -18,9 +18,10 @@ from trtflow.artifacts import (
 )
 from trtflow.entry.job import Job
 from trtflow.entry.yaml_files import merge, to_yaml
-from trtflow.measure.budget import worst_output
+from trtflow.measure.budget import too_few, worst_output
 from trtflow.records.encryption import cipher_for
 from trtflow.records.result import EVIDENCE_GRAPH, EVIDENCE_SAMPLE, Result
+from trtflow.report.accuracy import in_brief
 from trtflow.sources import lookup
 from trtflow.sweeps.replay import Replay
 from trtflow.system import files
@@ -69,7 +70,9 @@ def explain(
     has_run = record.validation and record.validation.ran_on == replay.config["backend"]
     backend = backends.create(replay.config["backend"], settings.machine)
     can_run = backend.can_run
-    if not (record.folder / EVIDENCE_SAMPLE).exists() or (can_run and not has_run):
+    has_times = record.benchmark and record.benchmark.main.layers
+    lacks_times = backend.device and record.status != "failed" and not has_times
+    if not (record.folder / EVIDENCE_SAMPLE).exists() or (can_run and not has_run) or lacks_times:
         record = _again(replay, record, context)
     assert record.validation and record.network and record.engine
     model, graph = replay.model, record.folder / EVIDENCE_GRAPH
@@ -138,7 +141,8 @@ def _again(replay: Replay, record: Result, context: Context) -> Result:
     if not asked:
         raise TrtflowError("explain needs a run with the validate stage.")
     if backends.named(replay.config["backend"]).uses_gpu:
-        asked |= stages.placed(Benchmark, {"layers": True})
+        own = {"benchmark": {"_target_": "trtflow.stages.benchmark.benchmark", "layers": True}}
+        asked |= stages.placed(Benchmark, {"layers": True}) if stages.giving(Benchmark) else own
     again = replay.run(merge(replay.config, {"stages": asked}))
     if not (again.folder / EVIDENCE_SAMPLE).exists():
         raise TrtflowError(
@@ -208,9 +212,11 @@ def _remedied(
         text if len(text) < _LONGEST_OVERRIDE else f"{text[:60]}…, which the config has whole"
     )
     where = result.validation.gpu or "the CPU"
-    facts["with it"] = f"the error is {result.validation.error:.3g} on {where}, which passes"
+    facts["with it"] = f"it passes on {where}: {in_brief(result.validation)}"
     if result.conversion and result.engine:
         share = result.conversion.arithmetic.get(result.engine.precision, 0)
         facts["with it"] += f"; {share:.1%} of the arithmetic is in {result.engine.precision}"
+    for doubt in too_few(result.validation.scores):
+        context.warn(doubt)
     facts["to build that"] = shlex.join([f"config={context.folder / _PASSING}"])
     return replace(found, override=words)

@@ -31,11 +31,13 @@ def prepared(model: ir.Model) -> ir.Model:
 
 
 def float_results(graph: ir.Graph) -> dict[str, ir.Value]:
+    """But for fp8 and narrower, on which ONNX Runtime has none of a tap's operators."""
     return {
         str(value.name): value
         for node in graph
         for value in node.outputs
         if isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+        if value.type.dtype.bitwidth > 8
     }
 
 

@@ -3,12 +3,22 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trtflow import backends
-from trtflow.artifacts import Difference, Engine, MovedSample, Profile, Profiles, Range, TimePair
+from trtflow.artifacts import (
+    Difference,
+    Engine,
+    MovedSample,
+    OutputError,
+    Profile,
+    Profiles,
+    Range,
+    TimePair,
+)
 from trtflow.config.settings import Machine
 from trtflow.measure import timing
 from trtflow.measure.errors import Tally
@@ -61,12 +71,20 @@ def difference(
         with gpu.alone(device):
             times = tuple(_times(first, second, cases)) if timed else ()
     return Difference(
-        tuple(tally.result(by_variation=False) for tally in tallies),
+        tuple(map(_difference_in, tallies)),
         len({label for tally in tallies for label in tally.labels}),
         _most_moved(tallies),
         scores.results(),
         times,
     )
+
+
+def _difference_in(tally: Tally) -> OutputError:
+    """Scores near 10 can be in reverse order and yet differ by 1%, so their variation counts too."""
+    found = tally.result(by_variation=not tally.is_faint)
+    if found.problem and (share := tally.share_of_variation) > max(found.error, 1):
+        return replace(found, error=share, basis="against its variation")
+    return found
 
 
 def _calls(cases: Cases) -> Iterator[Case]:

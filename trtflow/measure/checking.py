@@ -91,6 +91,8 @@ def check(
     if breaches:
         breaches += too_few(validation.scores)
         breaches += explanations(facts_of(model.path, context).operators)
+        if not budget.detector and any("box" in each.name.lower() for each in model.outputs):
+            breaches.append("To compare only a detector's confident boxes, set validate.detector.")
         if not cases.data:
             breaches.append("Random inputs can be harder than real ones. Give those:  data=FILE")
         if manifest.conversion and context.data_part == "all":

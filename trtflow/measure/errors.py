@@ -172,8 +172,7 @@ class Tally:
     @property
     def is_blurred(self) -> bool:
         """Whether the engine's difference is a good part of what the answers vary by."""
-        variation, miss, _, _ = self._variation() if self.has_numbers else (0, 0, 0, 0)
-        return not self.is_discrete and 0 < variation < 5 * miss
+        return not self.is_discrete and self.share_of_variation > 1 / 5
 
     @property
     def is_faint(self) -> bool:
@@ -182,6 +181,12 @@ class Tally:
             return False
         variation, _, size, _ = self._variation()
         return variation < _FAINT * size
+
+    @property
+    def share_of_variation(self) -> float:
+        """The difference over what the answers vary by. A constant would have 1."""
+        variation, miss, _, _ = self._variation() if self.has_numbers else (0, 0, 0, 0)
+        return miss / variation if variation else 0.0
 
     def result(self, *, by_metric: bool = False, by_variation: bool = True) -> OutputError:
         """`by_metric` leaves out the measures that look closer than a whole sample."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trtflow.artifacts import Score
+from trtflow.measure.accuracy import answers, most_accurate
 from trtflow.measure.budget import ACCURACY, score_function
 from trtflow.measure.scoring import ruined
 from trtflow.samples.cases import Case, Cases, output_axis
@@ -103,12 +104,15 @@ class Scores:
         )
         return tuple(self._result(name, got, right) for name in self._max_drops)
 
+    def _samples(self, rows: np.ndarray) -> Samples:
+        names = [*self._columns, *(tensor.name for tensor in self._cases.inputs)]
+        return Samples(names, self._column, rows)
+
     def _score(self, name: str, outputs: Arrays, rows: np.ndarray) -> float:
         """Indexing copies, so the user's function may change what it is given."""
-        names = [*self._columns, *(tensor.name for tensor in self._cases.inputs)]
         own = {key: _each(np.copy, array[rows]) for key, array in outputs.items()}
         try:
-            return float(score_function(name)(own, Samples(names, self._column, rows)))
+            return float(score_function(name)(own, self._samples(rows)))
         except TrtflowError:
             raise
         except Exception as error:
@@ -122,12 +126,21 @@ class Scores:
             return math.nan
 
     def _result(self, name: str, got: Arrays, right: Arrays) -> Score:
-        every = np.arange(len(self._rows))
+        every, most, doubt = np.arange(len(self._rows)), self._max_drops[name], None
+        if name == ACCURACY:
+            output = most_accurate(right, self._samples(every))
+            got, right = {output: got[output]}, {output: right[output]}
+            doubt = answers(right, self._samples(every)).doubt
         reference = self._score(name, right, every)
         if not math.isfinite(reference):
             raise TrtflowError(f"the score {name} is {reference} for the model itself.")
-        sees = self._probe(name, right, reference, every)
-        value, most = self._score_or_nan(name, got, every), self._max_drops[name]
+        if doubt and most is not None:
+            raise TrtflowError(
+                f"the model's own accuracy is {reference:.3g}, so a drop in it judges nothing: {doubt}."
+                "\n  Check the labels. For those of files, preprocess.classes gives the model's order."
+            )
+        sees = () if doubt else self._probe(name, right, reference, every)
+        value = self._score_or_nan(name, got, every)
         if not math.isfinite(value):
             return Score(name, reference, None, len(every), None, most, sees)
         drop, width = reference - value, self._half_width(name, got, right, reference)
@@ -152,10 +165,10 @@ class Scores:
                 f"the score {name} is {reference:.6g} for right outputs and for ruined ones, so it"
                 " checks nothing. Check the labels, or name another score."
             )
-        if name != ACCURACY and not any(drop > 0 for drop in drops) and min(drops) < 0:
+        if not any(drop > 0 for drop in drops) and min(drops) < 0:
             raise TrtflowError(
                 f"the score {name} rises when the outputs are ruined. More must be better: for an"
-                " error rate or a loss, return its negative."
+                " error rate or a loss, return its negative. If more is better already, check the labels."
             )
         return tuple(dict.fromkeys(sees))
 

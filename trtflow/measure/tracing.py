@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -108,7 +108,7 @@ def _node_errors(
 ) -> tuple[NodeError, ...]:
     states: dict[object, tuple[float, Cause]] = {}
     exact = (0.0, usual_cause)
-    found = []
+    found: dict[ir.Node, NodeError] = {}
     for node in nodes:
         state = max([exact, *(states.get(value.name, exact) for value in node.inputs if value)])
         names = [str(value.name) for value in node.outputs]
@@ -118,9 +118,25 @@ def _node_errors(
             added = math.sqrt(max(error**2 - given**2, 0))  # independent errors add as squares
             # Without a cause of its own, a node magnifies what its inputs came with.
             state = (error, _own_cause(str(node.name), pairs, quantized) or state[1])
-            found.append(NodeError(str(node.name), node.op_type, error, added, state[1]))
+            lost = _divides_by_lost_values(node, got_taps, right_taps)
+            if state[1] == "overflow" and given < 1 and lost in found:
+                state = (error, "underflow")
+                found[lost] = replace(found[lost], added=added, cause="underflow")
+            found[node] = NodeError(str(node.name), node.op_type, error, added, state[1])
         states |= dict.fromkeys(names, state)
-    return tuple(found)
+    return tuple(found.values())
+
+
+def _divides_by_lost_values(
+    node: ir.Node, got_taps: Mapping[str, taps.Tap], right_taps: Mapping[str, taps.Tap]
+) -> ir.Node | None:
+    """The node that gave it zeros for small numbers, if it makes infinities of those."""
+    value = node.inputs[-1] if node.op_type in ("Log", "Div", "Reciprocal") else None
+    if value is None or value.name not in right_taps:
+        return None
+    got, right = (each[str(value.name)].values for each in (got_taps, right_taps))
+    is_lost = got.shape == right.shape and ((got == 0) & (right != 0)).any()
+    return value.producer() if is_lost else None
 
 
 def _overflows(got: taps.Tap, right: taps.Tap) -> bool:
@@ -155,6 +171,8 @@ def _own_cause(
 def in_words(node: NodeError) -> str:
     if node.cause == "overflow" and node.added:
         return f'"{node.node}" ({node.operator}) overflows'
+    if node.cause == "underflow" and node.added > node.error:
+        return f'"{node.node}" ({node.operator}) underflows to zero'
     before = math.sqrt(max(node.error**2 - node.added**2, 0))
     how = "TF32, at its worst" if node.cause == "tf32" else node.cause
     return (

@@ -64,6 +64,16 @@ def _outputs(outputs: Iterable[OutputError], measure: str) -> Table:
     )
 
 
+def in_brief(validation: Validation) -> str:
+    value = validation.metric_value
+    metric = "" if value is None else f", {validation.metric} {apart_from(1, value, 6)}"
+    scores = "".join(
+        f", {each.name} drops by {each.drop:.3g} from {each.reference:.4g}"
+        for each in validation.scores
+    )
+    return f"error {apart_from(validation.tolerance, validation.error, 3)}{metric}{scores}"
+
+
 def _scores(scores: Sequence[Score], reference: str) -> Iterable[Table]:
     rows = (
         (

@@ -86,7 +86,10 @@ class SweepView:
 def ranked_table(rows: Sequence[Row]) -> Table:
     """The first rows, and every failure."""
     groups = {row.group for row in rows} - {""}
-    lines = []
+    checks = (row.result.validation for row in rows)
+    drops = [{each.name: f"{each.drop:.3g}" for each in v.scores} if v else {} for v in checks]
+    scores = list(dict.fromkeys(name for each in drops for name in each))
+    lines: list[tuple[str | Text, ...]] = []
     for index, row in enumerate(rows):
         if index >= _MOST_ROWS and not row.result.error:
             continue
@@ -98,12 +101,14 @@ def ranked_table(rows: Sequence[Row]) -> Table:
             row.name + (f" on {row.group}" if len(groups) > 1 and row.group else ""),
             Text(result.status, STYLES[result.status]),
             "-" if row.error is None else f"{row.error:.2g}",
+            *(drops[index].get(name, "-") for name in scores),
             ms(point.gpu_ms if point else None),
             ms(point.latency_ms if point else None),
             f"{point.throughput:,.0f}" if point else "-",
         ))  # fmt: skip
+    judged = ("error", *(f"{name} drop" for name in scores))
     made = table(
-        ("rank", "folder", "variant", "status", "error", "GPU ms", "latency ms", "samples/s"),
+        ("rank", "folder", "variant", "status", *judged, "GPU ms", "latency ms", "samples/s"),
         lines,
         4,
     )

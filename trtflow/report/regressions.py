@@ -113,7 +113,8 @@ class Findings:
         """The outputs that are not `judged`, and that no score sees, must be within `allowed`."""
         self.facts["difference from the baseline"] = f"{difference.error:.3g}"
         for score in difference.scores:
-            self.facts[score.name] = f"{score.value}, from {score.reference:.6g}"
+            value = "no value" if score.value is None else f"{score.value:.6g}"
+            self.facts[score.name] = f"{value}, from {score.reference:.6g}"
             if not score.holds:
                 self.worse.append(score.breach("the baseline"))
         seen = judged.union(*(score.sees for score in difference.scores))

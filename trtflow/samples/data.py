@@ -16,8 +16,8 @@ from trtflow.flow.digest import digest
 from trtflow.flow.typed import FUNCTION, locate
 from trtflow.samples.files import tables
 from trtflow.samples.files.choosing import ENDINGS, Chosen, choose_files
-from trtflow.samples.files.reading import Reader
-from trtflow.samples.records import LABELS, Arrays, Record, save_arrays
+from trtflow.samples.files.reading import Reader, as_column
+from trtflow.samples.records import LABELS, Arrays, Record, is_label, save_arrays
 from trtflow.system import files
 from trtflow.system.errors import TrtflowError, describe, listed
 
@@ -196,8 +196,8 @@ def _read(source: Path, model: Model, label: str, columns: bool) -> Arrays:
 
 
 def _unused(names: Iterable[str], model: Model) -> list[str]:
-    known = {tensor.name for tensor in (*model.inputs, *model.outputs)} | {LABELS}
-    return [name for name in names if name not in known]
+    known = {tensor.name for tensor in (*model.inputs, *model.outputs)}
+    return [name for name in names if name not in known and not is_label(name)]
 
 
 def _refuse_misspelled(names: Collection[str], model: Model, label: str) -> None:
@@ -266,6 +266,10 @@ def _named(label: str, arrays: Arrays, model: Model) -> Record:
         tensor.name: arrays[tensor.name] for tensor in model.outputs if tensor.name in arrays
     }
     others = {name: array for name, array in arrays.items() if name not in inputs | expected}
+    if name := LABELS if LABELS in others else next(filter(is_label, others), None):
+        labels = others[name]
+        is_text = labels.dtype.kind == "U" and labels.ndim == 1
+        others[LABELS] = as_column(labels.tolist()) if is_text else labels
     return Record(label, inputs, expected, columns=others)
 
 

@@ -29,3 +29,7 @@ def save_arrays(path: Path, arrays: Arrays) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
+
+
+def is_label(name: str) -> bool:
+    return name.casefold() in ("label", LABELS)

@@ -58,7 +58,9 @@ def settle(
             " turns them into the model's inputs:  preprocess.from=hf://OWNER/REPO"
         )
     found = processor.does if processor else Preprocessing(wanted)
-    found = replace(found, columns=asked.columns, max_samples=asked.max_samples)
+    found = replace(
+        found, columns=asked.columns, max_samples=asked.max_samples, classes=asked.classes
+    )
     if wanted == "image" and (is_for_images or not processor):
         return _for_images(model, found, asked, needs_size=medium is not None)
     return found

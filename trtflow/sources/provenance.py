@@ -46,7 +46,8 @@ def as_recorded(settings: Settings, how: Preprocessing | None) -> Settings:
     if settings.preprocess.max_samples != Preprocess.max_samples:
         asked = replace(asked, max_samples=settings.preprocess.max_samples)
     columns = settings.preprocess.columns or asked.columns
-    return replace(settings, preprocess=replace(asked, columns=columns))
+    classes = settings.preprocess.classes or asked.classes
+    return replace(settings, preprocess=replace(asked, columns=columns, classes=classes))
 
 
 def recorded_model(

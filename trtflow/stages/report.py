@@ -19,7 +19,7 @@ def report(
     if not results:
         raise TrtflowError("there are no runs to report. Name some:  run=FOLDER,RUN_ID")
     rows = rank(results, settings.objective)
-    files.write(context.folder, rows, f"{len(rows)} runs")
+    files.write(context.folder, rows, f"{len(rows)} run{'s' * (len(rows) != 1)}")
     facts = {"runs": str(len(rows)), "best": listed(row.name for row in rows if row.best)}
     return Description(
         facts

@@ -21,6 +21,7 @@ from trtflow.artifacts import (
 from trtflow.flow.stage import prechecked
 from trtflow.graph.cached import content_hash, versions
 from trtflow.measure.budget import (
+    ACCURACY,
     Budget,
     MaxDrops,
     ScoreNames,
@@ -41,6 +42,7 @@ from trtflow.stages.validate_prechecks import (
 from trtflow.system import gpu
 from trtflow.system.errors import TrtflowError, listed
 
+_LARGE_DROP = 0.1
 MetricName = Annotated[str, AfterValidator(lambda name: metric_function(name) and name)]
 
 
@@ -133,7 +135,8 @@ def validate(
         from trtflow.measure.evidence import Evidence
 
         evidence = None
-        if network and context.data_part != "search":  # tuning looks into its trials itself
+        is_trial = context.data_part == "search"  # tuning looks into those itself
+        if network and (keep_evidence or not is_trial):
             evidence = Evidence(network, context, not manifest.sealed, keep_evidence)
         return checking.check(
             engine, model, graph, backend, budget, settings.sampling, context, evidence
@@ -157,8 +160,13 @@ def validate(
         context.warn(f"{metric} was measured on random inputs, which says little. Give `data`.")
     for each in (each for each in validation.scores if not each.sees):
         context.warn(
-            f"the model's {each.name} is {each.reference:.3g}, no better than with ruined outputs,"
-            " so it judges nothing. Check the labels."
+            f"the model's {each.name} is only {each.reference:.3g}, so it judges nothing."
+            " Check the labels."
+        )
+    if (most := budget.max_drops.get(ACCURACY) or 0) > _LARGE_DROP:
+        context.warn(
+            f"accuracy may drop by {most * 100:g} points, as it runs from 0 to 1."
+            f" For {most:g} points:  validate.max_drop={most / 100:g}"
         )
     for doubt in too_few(validation.scores):
         context.warn(doubt)
@@ -180,9 +188,12 @@ def _why_unverified(validation: Validation, manifest: Manifest) -> Iterator[str]
             "Add samples of those shapes, with expected outputs, to `data`."
         )
     if validation.unexercised:
+        boxes = ""
+        if detector := validation.detector:
+            boxes = f", counting only boxes at validate.min_confidence={detector.min_confidence:g} or more"
         waiver = f"validate.waive={json.dumps([*validation.waived, *validation.unexercised], ensure_ascii=False)}"
         yield (
-            f"{listed(validation.unexercised.values(), 6)}.\n"
+            f"{listed(validation.unexercised.values(), 6)}{boxes}.\n"
             "  Give samples that exercise that:  data=FILE\n"
             f"  If no input can:  {shlex.quote(waiver)}"
         )

@@ -51,7 +51,7 @@ class Configs:
                 " benchmark does, to time each trial at the shapes that matter."
             )
         self._validator, self._timer = validator, timer
-        stages = _without(invocation.config["stages"], tuner.name if tuner else "")
+        stages = without_stage(invocation.config["stages"], tuner.name if tuner else "")
         budget = self._one_budget()
         self.budget = {**validator.settings, **budget.get(validator.name, {})}
         stages = merge(stages, budget)
@@ -132,7 +132,7 @@ class Configs:
         return config | {"engine": engine, "data_part": "holdout", "stages": stages}
 
 
-def _without(stages: Tree, name: str) -> Tree:
+def without_stage(stages: Tree, name: str) -> Tree:
     """Stages that were placed beside it take its place."""
     place = _UNPLACED | {key: stages.get(name, {}).get(key) for key in _UNPLACED}
     return {

@@ -4,11 +4,12 @@ from trtflow.artifacts import Context, Model, Recipe
 from trtflow.config.settings import Machine, Sampling
 from trtflow.entry.yaml_files import Tree, merge, to_yaml
 from trtflow.records.result import DERIVED
+from trtflow.report.accuracy import in_brief
 from trtflow.sources.pytorch.source import IN_MEMORY
 from trtflow.system import files
 from trtflow.tuning import retiming
 from trtflow.tuning.search import Search
-from trtflow.tuning.summary import WINNER, Winner, accuracy, no_winner
+from trtflow.tuning.summary import WINNER, Winner
 from trtflow.tuning.trials import Objective, Trials
 
 _RECIPE = (
@@ -34,7 +35,7 @@ def choose(
     sampling: Sampling,
     machine: Machine,
     context: Context,
-) -> Winner:
+) -> Winner | None:
     """The best trial that also holds on the samples that the search never saw."""
     context.progress("timing the finalists in turns")
     ordered = retiming.order(search.passed, objective, model, sampling, machine, context)
@@ -44,19 +45,17 @@ def choose(
         checked = trials.on_holdout(candidate, trial.result.folder)
         held_out = checked.validation if checked else None
         if checked and checked.status == "verified" and held_out:
-            kept = (
-                search.repairs[candidate.precision].alone(candidate.kept) if candidate.kept else {}
-            )
+            kept = search.alone(candidate) if candidate.kept else {}
             return Winner(trial, held_out, kept)
         if checked and checked.status == "unverified":
             context.warn(f"{candidate.name}, on the held-out samples: {' '.join(checked.warnings)}")
             continue
-        found = f" ({accuracy(held_out)})" if held_out else ""
+        found = f" ({in_brief(held_out)})" if held_out else ""
         context.warn(
             f"{candidate.name} met the budget in the search, but not on the held-out samples"
             f"{found}. With more `data`, the search sees more of the hard ones."
         )
-    raise no_winner(trials)
+    return None
 
 
 def recipe(config: Tree, model: Model, context: Context) -> Recipe:

@@ -33,7 +33,8 @@ class Search:
         self._variations, self._rewrites, self._screens = variations, rewrites, screens
         self._may_drop_tf32, self._may_widen_sums = may_drop_tf32, may_widen_sums
         self._may_calibrate = may_calibrate
-        self.repairs: dict[str, Repair] = {}
+        self._repairs: dict[tuple[str, str | None], Repair] = {}
+        self._put_off: list[Trial] = []
 
     @property
     def passed(self) -> list[Trial]:
@@ -61,6 +62,17 @@ class Search:
                 self._trials.run(self._others_like(best.candidate, self._range_keeps_up(likely)))
         if self.best:
             self._sift_rewrites(self.best.candidate)
+
+    def go_on(self) -> bool:
+        """Repair the next calibration that missed, if there is one and there is time."""
+        if not self._put_off or self._trials.out_of_time:
+            return False
+        self._keep_higher(self._put_off.pop(0))
+        return True
+
+    def alone(self, candidate: Candidate) -> dict[str, float]:
+        """The error that each node that it keeps higher caused alone."""
+        return self._repairs[candidate.precision, candidate.calibration].alone(candidate.kept)
 
     def _others_like(self, candidate: Candidate, range_alone: bool = True) -> list[Candidate]:
         varied = [candidate.with_build(**settings) for settings in self._variations]
@@ -128,19 +140,24 @@ class Search:
         if self._may_calibrate and precision_named(trial.candidate.precision).is_integer:
             others = [replace(trial.candidate, calibration=name) for name in _CALIBRATIONS]
             tried = self._trials.run(others)
-            if any(each.passed for each in tried):
-                return
-            trial = min([trial, *(t for t in tried if t.missed_budget)], key=lambda t: t.error)
+            missed = [trial, *(each for each in tried if each.missed_budget)]
+            self._put_off += sorted(missed, key=lambda each: each.distance)
+            if not any(each.passed for each in tried):
+                self._keep_higher(self._put_off.pop(-len(missed)))
+        else:
+            self._keep_higher(trial)
+
+    def _keep_higher(self, trial: Trial) -> None:
         if (repair := self._repair(trial)) is None:
             return
-        self.repairs[trial.candidate.precision] = repair
+        self._repairs[trial.candidate.precision, trial.candidate.calibration] = repair
         repaired = [each for one in repair.candidates(trial) for each in self._more_exact(one)]
         if (exact := self._rewrites.exact(trial.candidate)) != trial.candidate:
             repaired += [exact, self._rewrites.exact(repaired[-1])]
         tried = self._trials.run(repaired)
         for _ in range(_RETRIES):
             missed = [each for each in tried if each.missed_budget]
-            closest = min(missed, key=lambda each: each.error, default=None)
+            closest = min(missed, key=lambda each: each.distance, default=None)
             if closest is None or not self._could_win(closest):
                 return
             tried = self._trials.run(repair.candidates(closest))

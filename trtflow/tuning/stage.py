@@ -133,9 +133,10 @@ def tune(
     context.on_finish.append(lambda: summary.write_report(trials, winner, asked))
     try:
         search.run(chosen, one_shapes)
-        winner = outcome.choose(
-            search, trials, objective, model, sampling, settings.machine, context
-        )
+        judges = (search, trials, objective, model, sampling, settings.machine, context)
+        while not (winner := outcome.choose(*judges)):
+            if not search.go_on():
+                raise summary.no_winner(trials)
     finally:
         trials.close()
     trial = winner.trial

@@ -8,10 +8,11 @@ from trtflow.artifacts import Context, Description, Model, Validation, spell_sha
 from trtflow.measure.budget import paired, split_tolerance
 from trtflow.records.result import Result
 from trtflow.report import files as report_files
+from trtflow.report.accuracy import in_brief
 from trtflow.report.ranking import rank_by_score, slower
 from trtflow.report.summary import KEPT_HIGHER
 from trtflow.sources import lookup
-from trtflow.system.errors import TrtflowError, apart_from
+from trtflow.system.errors import TrtflowError
 from trtflow.tuning.trials import Objective, Trial, Trials
 
 WINNER = "winner.yaml"
@@ -27,17 +28,10 @@ class Winner:
     @property
     def facts(self) -> dict[str, str]:
         name = self.trial.candidate.name
-        return {"winner": f"{name}; {accuracy(self.held_out)} on the held-out samples"} | {
+        return {"winner": f"{name}; {in_brief(self.held_out)} on the held-out samples"} | {
             KEPT_HIGHER + node: f"alone it gave an error of {error:.2g}"
             for node, error in sorted(self.kept.items(), key=lambda item: -item[1])
         }
-
-
-def accuracy(validation: Validation) -> str:
-    value = validation.metric_value
-    metric = "" if value is None else f", {validation.metric} {apart_from(1, value, 6)}"
-    scores = "".join(f", {each.name} drops by {each.drop:.3g}" for each in validation.scores)
-    return f"error {apart_from(validation.tolerance, validation.error, 3)}{metric}{scores}"
 
 
 def _why_not(trial: Trial) -> str:
@@ -45,15 +39,15 @@ def _why_not(trial: Trial) -> str:
         failure = " ".join(str(trial.result.error or "").split()[:40])
         return "; ".join(filter(None, [trial.excess, failure]))
     unverified = trial.result.warnings if trial.result.status == "unverified" else ()
-    found = f"{accuracy(trial.result.validation)} in the search" if trial.result.validation else ""
+    found = f"{in_brief(trial.result.validation)} in the search" if trial.result.validation else ""
     return "; ".join([found, *(each for each in unverified if each.startswith("unverified"))])
 
 
 def no_winner(trials: Trials) -> TrtflowError:
-    def distance(trial: Trial) -> tuple[bool, float]:
+    def distance(trial: Trial) -> tuple[float, ...]:
         """Those that are only over a limit come first, the smallest ahead."""
         engine, is_right = trial.result.engine, trial.result.status == "verified"
-        return not is_right, engine.bytes if engine and is_right else trial.error
+        return (0, engine.bytes) if engine and is_right else (1, *trial.distance)
 
     closest = sorted(trials.done.values(), key=distance)[:3]
     late = " The time ran out: raise tune.seconds." if trials.out_of_time else ""
@@ -61,8 +55,16 @@ def no_winner(trials: Trials) -> TrtflowError:
     if not any(trial.result.validation for trial in closest):
         head = "every trial failed:"
     lines = (f"{each.candidate.name}: {_why_not(each)}  ({each.result.folder})" for each in closest)
-    remedy = "Raise the limit or validate.tolerance, or allow other tune.precisions."
+    remedy = f"Loosen {_bound_missed(closest[0])}, or allow other tune.precisions."
     return TrtflowError("\n  ".join([head, *lines, remedy]))
+
+
+def _bound_missed(trial: Trial) -> str:
+    if not (validation := trial.result.validation) or trial.excess:
+        return "the limit or validate.tolerance"
+    if not all(each.holds for each in validation.scores):
+        return "validate.max_drop"
+    return "the metric's bound or validate.tolerance" if validation.metric else "validate.tolerance"
 
 
 def _verdict(trial: Trial) -> str:
@@ -133,7 +135,7 @@ def describe(winner: Winner, trials: Trials, objective: str, context: Context) -
     facts, unit = {}, "ms a sample" if objective == "throughput" else "ms"
     for trial in sorted(trials.done.values(), key=lambda trial: trial.score):
         if validation := trial.result.validation:
-            text = f"{trial.score:.4g} {unit}, {accuracy(validation)}: {_verdict(trial)}"
+            text = f"{trial.score:.4g} {unit}, {in_brief(validation)}: {_verdict(trial)}"
         else:
             text = f"failed in {_why_not(trial)}"
         facts[f"trial: {trial.candidate.name}"] = text

@@ -40,6 +40,14 @@ class Trial:
         return self.result.validation.error if self.result.validation else math.inf
 
     @property
+    def distance(self) -> tuple[float, float]:
+        """From the budget: first by how far its scores dropped past their bounds, then by error."""
+        if not (validation := self.result.validation):
+            return math.inf, math.inf
+        missed = (each.drop - (each.max_drop or 0) for each in validation.scores if not each.holds)
+        return max(missed, default=0.0), validation.error
+
+    @property
     def passed(self) -> bool:
         return self.result.status == "verified" and not self.excess
 

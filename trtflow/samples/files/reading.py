@@ -83,7 +83,7 @@ def _class_numbers(labels: Sequence[str], model: Model, context: Context) -> dic
     The latter is torchvision's rule, and is used only if there is a label for every class, and the
     model has no names or the labels are ImageNet's ids.
     """
-    classes = model.processor.classes if model.processor else ()
+    classes = model.classes
 
     def plain(name: str) -> str:
         return " ".join(name.casefold().replace("_", " ").split())
@@ -94,7 +94,7 @@ def _class_numbers(labels: Sequence[str], model: Model, context: Context) -> dic
             numbers.setdefault(plain(each), set()).add(number)
     if all(len(numbers.get(plain(label), ())) == 1 for label in labels):
         return {label: min(numbers[plain(label)]) for label in labels}
-    is_numeric = _as_array(list(labels)).dtype.kind in "if"
+    is_numeric = as_column(list(labels)).dtype.kind in "if"
     is_complete = model.outputs[0].shape[-1:] == (len(labels),)
     is_nameless = all(re.fullmatch(r"LABEL_\d+", name) for name in classes)
     are_ids = all(re.fullmatch(r"n\d{8}", label) for label in labels)
@@ -110,10 +110,10 @@ def _columns(chosen: Chosen, class_numbers: dict[str, int]) -> Arrays:
     values = {name: [item.columns.get(name, "") for item in chosen.items] for name in names}
     if LABELS in values:
         values[LABELS] = [class_numbers.get(str(label), label) for label in values[LABELS]]
-    return {name: _as_array(column) for name, column in values.items()}
+    return {name: as_column(column) for name, column in values.items()}
 
 
-def _as_array(values: list[Any]) -> np.ndarray:
+def as_column(values: list[Any]) -> np.ndarray:
     """Numbers where every value is one, since a CSV and a folder's name have only text."""
     texts = [str(int(value) if isinstance(value, bool) else value) for value in values]
     for kind in (np.int64, np.float64):

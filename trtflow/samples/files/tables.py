@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from trtflow.config.settings import Preprocess
 from trtflow.samples.files.choosing import Chosen, Item, evenly
-from trtflow.samples.records import LABELS
+from trtflow.samples.records import LABELS, is_label
 from trtflow.system.errors import TrtflowError, listed, unknown
 
 ENDINGS = (".txt", ".csv", ".tsv", ".jsonl")
@@ -45,7 +45,7 @@ def _items(path: Path, columns: Sequence[str], *, split: bool = False) -> Iterat
         if not all(isinstance(text, str) for text in texts):
             raise TrtflowError(f"data: line {line} of {path} has no text in {listed(columns)}.")
         others = {
-            LABELS if _is_label(name) else name: _plain(value)
+            LABELS if is_label(name) else name: _plain(value)
             for name, value in row.items()
             if name not in columns
         }
@@ -53,10 +53,6 @@ def _items(path: Path, columns: Sequence[str], *, split: bool = False) -> Iterat
         stripped = tuple(text.strip().replace("\r\n", "\n") for text in content)
         if any(stripped):
             yield Item(f"line {line} of {path.name}", stripped, others)
-
-
-def _is_label(name: str) -> bool:
-    return name.casefold() in ("label", LABELS)
 
 
 def _plain(value: Any) -> Any:
@@ -147,7 +143,7 @@ def _text_columns(path: Path, rows: Sequence[Row], asked: Sequence[str]) -> list
             f"data: the first row of {path} must name its columns, as in  text,labels\n"
             "  A file with one text a line and no header ends in .txt."
         )
-    worded = [name for name in names if not _is_label(name) and _has_words(rows, name)]
+    worded = [name for name in names if not is_label(name) and _has_words(rows, name)]
     if len(worded) != 1:
         example = json.dumps(worded[:1] or names[:1], ensure_ascii=False)
         raise TrtflowError(
