@@ -17,10 +17,13 @@ def borrow(
     axes: Mapping[str, int],
     real: Arrays,
     generated: Arrays,
+    *,
+    texts: bool = True,
 ) -> Arrays:
     """`real` at the shapes of `generated`: rows are repeated, and other axes stretched.
 
-    Lengths and indices may not survive stretching, so then they stay as generated.
+    Lengths and indices may not survive stretching, so then they stay as generated. So do tokens,
+    without `texts`.
     """
 
     def without_batch(arrays: Arrays, name: str) -> list[int]:
@@ -40,7 +43,7 @@ def borrow(
                     steps % had if axis == axes.get(name) else steps * had // size, axis
                 )
         arrays[name] = array
-    return arrays | _texts(domains, axes, real, generated) if stretches else arrays
+    return arrays | _texts(domains, axes, real, generated) if stretches and texts else arrays
 
 
 def _texts(
@@ -81,9 +84,8 @@ def _retold(texts: list[np.ndarray], wanted: np.ndarray, generated: np.ndarray) 
     retold, words = generated.copy(), np.concatenate([text[1:-1] for text in texts])
     for number, (row, shown) in enumerate(zip(retold, wanted, strict=True)):
         own, count = texts[number % len(texts)], int(shown.sum())
-        row[shown] = np.concatenate([own[:1], np.resize(words, max(count - 2, 0)), own[-1:]])[
-            :count
-        ]
+        text = np.concatenate([own[:1], np.resize(words, max(count - 2, 0)), own[-1:]])
+        row[shown] = text[:count]
         words = np.roll(words, 2 - len(own))
     return retold
 

@@ -146,19 +146,19 @@ class Cases:
         filled = (case for case in first if all(array.size for array in case.inputs.values()))
         return max(filled, key=lambda case: len(set(case.rows)), default=None)
 
-    def _borrowed(self, corner: Corner, draw: int = 0) -> Case:
+    def _borrowed(self, corner: Corner, draw: int = 0, *, texts: bool = True) -> Case:
         """Real samples brought to these shapes, since an engine is made for values like theirs."""
         case = self.generated(corner, draw)
         if self._lender is None:
             return case
         inputs = borrowing.borrow(
-            self.inputs, self.domains, self.axes, self._lender.inputs, case.inputs
+            self.inputs, self.domains, self.axes, self._lender.inputs, case.inputs, texts=texts
         )
         return replace(case, inputs=inputs, borrowed=True)
 
     def varied(self, corner: Corner, draw: int) -> Case:
         """A new sample: random, or with `data`, drawn from the values of the real ones."""
-        case = self._borrowed(corner, draw)
+        case = self._borrowed(corner, draw, texts=False)
         if not case.borrowed:
             return case
         return replace(
