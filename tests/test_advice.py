@@ -1,11 +1,15 @@
 """Refusals and their remedies. `refused` also pastes each remedy in the suite, and expects progress."""
 
+from pathlib import Path
+
 import numpy as np
+import onnx
+import onnxruntime as ort
 import pytest
 
 import graphs
 from advice import printed_overrides
-from conftest import refused, run
+from conftest import QUICK, refused, run
 from graphs import noise
 from trtflow.backends.tensorrt import library
 
@@ -73,3 +77,77 @@ def test_partitioning_is_suggested_only_where_it_leaves_tensorrt_the_work():
     )
     message = refused(model)
     assert "precision=int8" in message and printed_overrides(message) == [CPU]
+
+
+def test_a_function_with_an_operators_name_is_not_taken_for_that_operator():
+    Path("m.onnx").write_bytes(
+        onnx.parser.parse_model(
+            """<ir_version: 8, opset_import: ["": 17, "mine": 1]>
+            g (float[2,3,4] x) => (float[4,3,2] y) { y = mine.Flatten(x) }
+            <domain: "mine", opset_import: ["": 17]> Flatten (a) => (b) { b = Transpose(a) }"""
+        ).SerializeToString()
+    )
+    assert run("model=m.onnx").network.outputs[0].shape == (4, 3, 2)
+
+
+@on_rtx
+def test_onnx_runtimes_own_convolution_is_not_taken_for_the_standard_one():
+    text = "(float[1,16,8,8] x) => (float[1,16,8,8] y) { h = Conv(x, w)\n y = Relu(h) }"
+    graphs.write(text, w=noise(16, 16, 1, 1))
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = "cpu.onnx"
+    ort.InferenceSession("m.onnx", options, ["CPUExecutionProvider"])
+    if b"nchwc" not in Path("cpu.onnx").read_bytes():
+        pytest.skip("ONNX Runtime has no blocked layout on this CPU")
+    assert "(Conv): ONNX Runtime saved it for one kind of CPU" in refused("model=cpu.onnx")
+
+
+def test_timing_and_cutting_use_the_samples_where_random_inputs_would_not_run():
+    model = graphs.write(
+        """(float[1,2,8,8] x, float[n,5] rois) => (float[n,2,1,1] y) {
+            first, boxes = Split<axis=1>(rois, widths)
+            flat = Squeeze(first, axis)
+            rounded = Round(flat)
+            image = Cast<to=7>(rounded)
+            r = RoiAlign(x, boxes, image)
+            d = Det(r)
+            e = Unsqueeze(d, axes)
+            y = Tanh(e) }""",
+        widths=[1, 4],
+        axis=[1],
+        axes=[2, 3],
+    )
+    np.savez("d.npz", x=noise(1, 2, 8, 8), rois=np.float32([[0, 1, 1, 5, 6]] * 3))
+    assert "generated row" in refused(model, "+dims.n=8", CPU)
+    words = [model, "+dims.n=[1,4,8]", "data=d.npz"]
+    assert run(*words, CPU, *QUICK).benchmark.points
+    assert run(*words, "partition.enabled=true").status != "failed"
+
+
+def test_a_recurrent_layer_with_lengths_builds_in_fp16():
+    model = graphs.write(
+        """(float[5,2,3] x, int32[2] lengths) => (float[5,1,2,4] y) {
+            y = GRU<hidden_size=4>(x, w, r, "", lengths) }""",
+        w=noise(1, 12, 3),
+        r=noise(1, 12, 4),
+    )
+    assert run(model, "precision=fp16").status != "failed"
+
+
+@on_rtx
+def test_a_node_that_the_parser_refuses_without_naming_it_is_found():
+    model = graphs.write(
+        """(float[4,3] x, int64[4,3] at) => (float[4,3] y) {
+            h = Relu(x)\n s = ScatterElements<reduction="add">(h, at, x)\n y = Tanh(s) }"""
+    )
+    assert "to_s (ScatterElements)" in refused(model)
+
+
+def test_an_input_shorter_than_a_filter_gets_a_size_that_fits():
+    text = "(float[1,1,n] x) => (float[1,1,?] y) { y = Conv<strides=[5]>(x, w) }"
+    words = [graphs.write(text, w=noise(1, 1, 14)), "+dims.n=[1,40,80]"]
+    assert cured(*words) == ["+dims.n=[16,40,80]"]
+
+
+def test_a_name_that_pytorch_gives_a_dimension_and_hydra_can_not_read():
+    assert "can't be a key" in refused(graphs.dense(), "+dims.input.1_dynamic_axes_1=2")

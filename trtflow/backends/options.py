@@ -84,11 +84,11 @@ class CannotBuild(TrtflowError):
 
 
 class Unsupported(CannotBuild):
-    def __init__(self, library: object, refusals: Sequence[Refusal], remedy: str = "") -> None:
+    def __init__(self, library: object, refusals: Sequence[Refusal]) -> None:
         alike: dict[tuple[str, str], list[str]] = {}
         for each in refusals:
             alike.setdefault((each.operator, each.reason), []).append(each.node)
         lines = [f"{listed(nodes, 3)} ({op}): {why}" for (op, why), nodes in alike.items()]
         count = "1 node" if len(refusals) == 1 else f"{len(refusals)} nodes"
-        super().__init__("\n  ".join([f"{library} can't take {count}:", *lines, remedy]).rstrip())
+        super().__init__("\n  ".join([f"{library} can't take {count}:", *lines]))
         self.refusals = refusals

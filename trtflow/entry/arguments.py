@@ -118,7 +118,7 @@ def _override(word: str, multirun: bool) -> str:
     if not equals:
         hint = f"model={word}" if word.endswith(".onnx") else "KEY=VALUE"
         raise TrtflowError(f'cannot read "{secrets.scrub(word)}". Write it as {hint}')
-    if not re.fullmatch(r"[\w./@-]+", name, re.ASCII):
+    if not re.fullmatch(r"[\w./@-]+", name, re.ASCII) or not _parses(f"{name}=0"):
         hint = "\n  Set such a dimension through its input:  shapes.opt=NAME:1x3x224x224"
         raise TrtflowError(f'"{name}" can\'t be a key.{hint if name.startswith("dims.") else ""}')
     key = key if name.startswith("hydra") else name

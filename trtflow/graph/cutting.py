@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from trtflow.graph import io
+from trtflow.graph.nodes import why_not_standard
 from trtflow.graph.repairs import graphs_in
 from trtflow.graph.shapes import infer_types
 
@@ -21,6 +22,15 @@ class Cuttable:
         """By node name, subgraphs included."""
         graphs = graphs_in(self._proto.graph)
         return {node.name: node.op_type for graph in graphs for node in graph.node}
+
+    @property
+    def order(self) -> list[str]:
+        return [node.name for node in self._proto.graph.node]
+
+    def namesakes(self) -> dict[str, str]:
+        """The nodes that only have a standard operator's name, and why."""
+        nodes = (node for graph in graphs_in(self._proto.graph) for node in graph.node)
+        return {n.name: why for n in nodes if (why := why_not_standard(n.domain, n.op_type))}
 
     def without(self, names: Collection[str]) -> bytes:
         """What the cut nodes gave becomes input. Where its rank is unknown, its users go too."""

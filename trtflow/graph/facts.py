@@ -61,6 +61,8 @@ class Facts:
     """What the builder gets in another form, and the reference as it is."""
     with_quantized_weights: tuple[str, ...]
     """Operators."""
+    has_namesakes: bool
+    """Whether a node only has the name of a standard operator."""
 
     @property
     def is_random(self) -> bool:

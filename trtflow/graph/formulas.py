@@ -25,6 +25,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": min,
     "max": max,
     "mod": operator.mod,
+    "floordiv": operator.floordiv,
 }
 
 

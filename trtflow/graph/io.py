@@ -29,6 +29,10 @@ def _parsed(path: Path) -> onnx.ModelProto:
         proto = onnx.load_model_from_string(path.read_bytes())
     except DecodeError:
         proto = onnx.ModelProto()
+    if path.suffix == ".ort" and not proto.graph.output:
+        raise TrtflowError(
+            f"{path} is in ONNX Runtime's own format. Give the .onnx that it came from."
+        )
     if not (proto.graph.output and proto.opset_import):
         raise TrtflowError(
             f"{path} is not a whole ONNX model ({path.stat().st_size} bytes).\n"

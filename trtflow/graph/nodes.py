@@ -88,3 +88,12 @@ def lift(
         assert owner.graph is not None
         home = owner.graph
     return value
+
+
+def why_not_standard(domain: str, operator: str) -> str | None:
+    """Why a node of ONNX Runtime's is not the standard one that TensorRT would take it for."""
+    if domain == "com.microsoft.nchwc":
+        return "ONNX Runtime saved it for one kind of CPU. Give the model from before, or save it at ORT_ENABLE_EXTENDED"
+    if domain == "com.microsoft" and operator in ("Attention", "RotaryEmbedding", "Pad", "Unique"):
+        return "it is ONNX Runtime's operator, and not the standard one of that name"
+    return None

@@ -24,6 +24,8 @@ def repair(model: onnx.ModelProto) -> list[str]:
         "repeated outputs": _drop_repeated_outputs(model.graph),
         "sparse weights": sum(map(_densify, graphs)),
         "empty optional inputs": sum(map(_drop_empty_inputs, graphs)),
+        # TensorRT's parser ignores the domain. Reading the model inlines every function.
+        "functions named like operators": sum(onnx.defs.has(f.name) for f in model.functions),
         "undeclared operator domains": _declare_domains(model, graphs),
     }
     return [fault for fault, count in found.items() if count]

@@ -14,6 +14,8 @@ from trtflow.graph import io
 from trtflow.graph.repairs import graphs_in
 from trtflow.graph.signatures import has_unknown_operators, spread_types
 
+_WINDOWS = ("Conv", "MaxPool", "AveragePool")
+
 
 def infer_types(model: ir.Model) -> None:
     """Give every value the type, and the shape, that ONNX can work out."""
@@ -66,7 +68,7 @@ class SizeCheck:
             else:
                 for dim, size in zip(tensor.shape.dim, shapes[info.name], strict=True):
                     dim.dim_value = size
-        return _broken_reshape(infer_shapes(model, data_prop=True).graph) or _strict_error(model)
+        return _broken_node(infer_shapes(model, data_prop=True).graph) or _strict_error(model)
 
 
 def _strict_error(model: onnx.ModelProto) -> str | None:
@@ -78,7 +80,7 @@ def _strict_error(model: onnx.ModelProto) -> str | None:
     return None
 
 
-def _broken_reshape(graph: onnx.GraphProto) -> str | None:
+def _broken_node(graph: onnx.GraphProto) -> str | None:
     sizes = {
         info.name: [dim.dim_value for dim in info.type.tensor_type.shape.dim]
         for info in (*graph.input, *graph.value_info, *graph.output)
@@ -90,4 +92,8 @@ def _broken_reshape(graph: onnx.GraphProto) -> str | None:
             before, after = sizes[node.input[0]], sizes[node.output[0]]
             if math.prod(before) != math.prod(after):
                 return f'node "{node.name}" reshapes {before} to {after}'
+        elif node.op_type in _WINDOWS and {node.input[0], node.output[0]} <= sizes.keys():
+            before, after = sizes[node.input[0]], sizes[node.output[0]]
+            if min(after[2:], default=1) <= 0 < min(before):
+                return f'node "{node.name}" has a window that is larger than its input, {before}'
     return None

@@ -15,7 +15,7 @@ from trtflow.graph.dequantizing import quantized_biases, quantized_weights
 from trtflow.graph.domains import domain_of
 from trtflow.graph.facts import WEIGHTED, Facts
 from trtflow.graph.fused.expansion import expand
-from trtflow.graph.nodes import dim_name
+from trtflow.graph.nodes import dim_name, why_not_standard
 from trtflow.graph.shapes import infer_types
 from trtflow.system.errors import TrtflowError
 
@@ -57,6 +57,7 @@ def survey(path: Path) -> Facts:
         repairs=tuple(repairs),
         expansions=tuple(expansions),
         with_quantized_weights=tuple(op for op in WEIGHTED if quantized_weights(model, [op])),
+        has_namesakes=any(why_not_standard(n.domain, n.op_type) for n in graph.all_nodes()),
     )
 
 

@@ -20,6 +20,7 @@ from trtflow.measure.scores import Scores
 from trtflow.measure.scoring import Scoring
 from trtflow.samples.cases import Case, Cases, output_axis
 from trtflow.samples.records import Arrays
+from trtflow.system.errors import CannotRun
 
 Runner = Callable[[Case], Iterable[Arrays]]
 """Gives a case's outputs once for each way in which the engine can compute them."""
@@ -116,11 +117,19 @@ class Comparison:
             for case in cases:
                 waiting.append((case, pool.submit(self._reference, case)))
                 if len(waiting) > ahead:
-                    self._add(*waiting.popleft())
+                    self._add_or_blame(*waiting.popleft())
             for each in waiting:
-                self._add(*each)
+                self._add_or_blame(*each)
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def _add_or_blame(self, case: Case, pending: "Future[tuple[Case, Arrays | None]]") -> None:
+        """Where the model refuses the inputs too, its error names the sample and the remedy."""
+        try:
+            self._add(case, pending)
+        except CannotRun:
+            pending.result()
+            raise
 
     def _add(self, case: Case, pending: "Future[tuple[Case, Arrays | None]]") -> None:
         self._context.progress(f"call {self._calls.total() + 1}")

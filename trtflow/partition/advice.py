@@ -17,7 +17,7 @@ from trtflow.system.errors import CannotRun, OutOfResources, TrtflowError, liste
 _QUANTIZED = re.compile(r"Quantize|^QLinear|^Q[A-Z][a-z]|Integer|NBits")
 _REQUANTIZE = (
     "It is quantized in a form that is for ONNX Runtime. Give the model as it was before that,"
-    " with precision=int8 and `data`."
+    " with precision=int8 and `data`, or quantize it to symmetric int8 Q/DQ."
 )
 
 
@@ -29,7 +29,8 @@ def for_graph(
         return f"TensorRT ignores layout=1, as in {listed(layers)}. Export the model with layout=0."
     if obstacle := obstacle_to_partitioning(path, refusals, backend, context, converted=converted):
         return obstacle
-    if not converted and any(_QUANTIZED.search(each.operator) for each in refusals):
+    operators = [each.operator for each in refusals] or facts_of(path, context).operators
+    if not converted and any(map(_QUANTIZED.search, operators)):
         return f"{_REQUANTIZE}\n  Or run it as it is, on the CPU:  backend=onnxruntime"
     if refusals and not _leaves_work(path, refusals):
         return "That leaves TensorRT nothing to do. Run the model on the CPU:  backend=onnxruntime"
@@ -69,7 +70,7 @@ def _leaves_work(path: Path, refusals: Sequence[Refusal]) -> bool:
     from trtflow.graph import io
 
     refused = {each.node for each in refusals}
-    nodes = list(io.read(path).graph)
+    nodes = [node for node in io.read(path).graph if node.op_type not in ("Cast", "Identity")]
     heavy = [node for node in nodes if node.op_type in WEIGHTED]
     return any(node.name not in refused for node in heavy or nodes)
 

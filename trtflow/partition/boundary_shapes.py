@@ -1,6 +1,7 @@
 """The shapes at a partition's cuts, seen by running the whole graph at each corner."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,21 @@ from trtflow.graph import io
 from trtflow.graph.session import Session
 from trtflow.graph.shapes import infer_types
 from trtflow.partition.cuts import after_data_dependent
+from trtflow.system.errors import CannotRun
 
 Samples = Callable[[Corner], Iterable[Mapping[str, np.ndarray]]]
 _HEADROOM, _LEAST_ROOM, _MOST_VALUES = 4, 64, 8
+
+
+def _answers(
+    session: Session, samples: Iterable[Mapping[str, np.ndarray]]
+) -> Iterator[Iterable[np.ndarray]]:
+    """The first sample must run. The others may be random ones that the model refuses."""
+    first, *others = samples
+    yield session(first).values()
+    for inputs in others:
+        with suppress(CannotRun):
+            yield session(inputs).values()
 
 
 class BoundaryShapes:
@@ -43,10 +56,8 @@ class BoundaryShapes:
         self._shapes: dict[tuple[str, int, str], list[Shape]] = {}
         self._values: dict[tuple[str, int, str], list[Shape]] = {}
         for corner in profiles.corners():
-            for inputs in samples(corner):
-                for number, (name, array) in enumerate(
-                    zip(names, session(inputs).values(), strict=True)
-                ):
+            for seen in _answers(session, samples(corner)):
+                for number, (name, array) in enumerate(zip(names, seen, strict=True)):
                     store = self._shapes if number < len(values) else self._values
                     if store is self._shapes or array.size <= _MOST_VALUES:
                         key = (name, corner.profile, corner.name)

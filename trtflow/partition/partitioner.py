@@ -161,5 +161,5 @@ class Partitioner:
 def _samples(cases: Cases, corner: Corner) -> Iterator[Arrays]:
     """Several at each corner, which shows the sizes that depend on the data."""
     real = (case for case in itertools.islice(cases.real(), 16) if case.shapes == corner.shapes)
-    generated = (cases.generated(corner, draw) for draw in (2, 3))
-    return (case.inputs for case in (*itertools.islice(real, 4), *generated))
+    usual = [*itertools.islice(real, 4)] or ([cases.at(corner)] if cases.data else [])
+    return (case.inputs for case in (*usual, *(cases.generated(corner, n) for n in (2, 3))))

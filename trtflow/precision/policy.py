@@ -43,6 +43,7 @@ def keep_in_fp32(
         ("takes a large offset from an input", patterns.standardizations(nodes)),
         ("guards a division with a tiny constant", patterns.guarded_divisions(nodes, SMALLEST)),
         ("arithmetic on sizes, positions or masks", patterns.index_arithmetic(nodes)),
+        ("TensorRT pads its sequences with fp32 zeros", filter(_takes_lengths, nodes)),
         ("computes or takes coordinates", positions.coordinates(nodes)),
         ("computes or takes a phase", positions.phases(nodes, seen or {})),
     ):
@@ -53,6 +54,10 @@ def keep_in_fp32(
         if node not in kept and (problem := _out_of_range(node, seen, masked)):
             kept[node] = problem
     return {node: why for node, why in kept.items() if node.op_type not in SHAPE_ONLY}
+
+
+def _takes_lengths(node: ir.Node) -> bool:
+    return node.op_type in ("LSTM", "GRU", "RNN") and any(node.inputs[4:5])
 
 
 def _fit_masks(nodes: Sequence[ir.Node]) -> set[ir.Value]:

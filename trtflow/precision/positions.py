@@ -58,6 +58,7 @@ def _computing(position: ir.Value | None, products: int) -> list[ir.Node]:
             continue
         if left >= 0 and (node, left) not in found:
             found[node, left] = None
+            left += node.op_type == "AffineGrid"  # an error in its matrix moves every place
             waiting += [(each, left) for each in node.inputs]
     return [node for node, _ in found]
 

@@ -170,11 +170,7 @@ class Cases:
         return next((case for case in first if case.shapes == corner.shapes), None)
 
     def at(self, corner: Corner) -> Case:
-        """Real samples with these shapes if the first few have them, else generated ones."""
-        return self._real_at(corner) or self.generated(corner)
-
-    def like_real(self, corner: Corner) -> Case:
-        """The call that validation makes at these shapes, so that its reference is computed once."""
+        """The call that validation makes at these shapes: real samples, or ones made from them."""
         return self._real_at(corner) or self._borrowed(corner)
 
     def smallest_batch(self) -> Corner:

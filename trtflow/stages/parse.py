@@ -3,7 +3,7 @@ from pathlib import Path
 from trtflow import backends
 from trtflow.artifacts import Context, Model, Network, Settings, Tensor
 from trtflow.backends.onnxruntime import OnnxRuntime
-from trtflow.backends.options import Unsupported
+from trtflow.backends.options import CannotBuild
 from trtflow.graph.cached import content_hash, facts_of, unlinked
 from trtflow.graph.tidying import expanded
 from trtflow.partition import advice
@@ -37,9 +37,9 @@ def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
         except TrtflowError as error:
             if settings.partition.enabled and not isinstance(error, OutOfResources):
                 return OnnxRuntime(settings.machine).parse(path, context)
-            if isinstance(error, Unsupported):
+            if isinstance(error, CannotBuild):
                 remedy = advice.for_graph(path, error.refusals, backend, context, converted=False)
-                raise Unsupported(backend.library, error.refusals, remedy) from None
+                raise CannotBuild(f"{error}\n  {remedy}") from None
             raise
 
     inputs, outputs = context.cached(

@@ -52,7 +52,7 @@ def _scores(
 ) -> list[list[float]]:
     engines = [open_engine(trial.result.folder) for trial in finalists]
     cases = cases_for(model, engines[0].manifest.inputs, engines[0].profiles, sampling, context)
-    calls = [cases.generated(Corner(0, "opt", target.shapes)) for target in objective.targets]
+    calls = [cases.at(Corner(0, "opt", target.shapes)) for target in objective.targets]
     batches = [batch_size(cases.inputs, target.shapes) for target in objective.targets]
     device = backends.create(engines[0].manifest.backend, machine).device
     with ExitStack() as stack:

@@ -1,18 +1,22 @@
 """TensorRT's ONNX parser. Runs in a worker."""
 
+import bisect
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trtflow.artifacts import Tensor
-from trtflow.backends.options import Refusal
+from trtflow.backends.options import NoPlan, Refusal
 from trtflow.backends.tensorrt import library
 from trtflow.backends.tensorrt.library import Api
 from trtflow.graph.facts import Facts
 from trtflow.system.errors import OutOfResources, TrtflowError, lacks_memory, listed
 from trtflow.system.gpu import Gpu
+
+if TYPE_CHECKING:
+    from trtflow.graph.cutting import Cuttable
 
 _MOST_ROUNDS = 100
 
@@ -76,14 +80,15 @@ def _reason(error: Any) -> str:
 
 def describe(
     name: str, plugins: Sequence[Path], gpu: Gpu | None, path: Path, facts: Facts
-) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]] | list[Refusal]:
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]] | list[Refusal] | NoPlan:
     """The network's inputs and outputs, or every node that can't be in it."""
     api = start(name, plugins, gpu)
     has = {api.dtype(each) for each in api.trt.DataType.__members__.values()} | {"float64"}
     if odd := [f'"{t.name}" is {t.dtype}' for t in facts.inputs if t.dtype not in has]:
         raise TrtflowError(f"{api.library} lacks the type of an input: {listed(odd)}.")
     parsed = Parsed(api, path)
-    if not parsed.ok or library.refused_by_builder(api.library).keys() & facts.operators.keys():
+    never = library.refused_by_builder(api.library).keys() & facts.operators.keys()
+    if never or facts.has_namesakes or not parsed.ok:
         return all_refusals(api, path, parsed)
     declared = {tensor.name: tensor for tensor in (*facts.outputs, *facts.inputs)}
 
@@ -100,27 +105,36 @@ def describe(
     return tensors(parsed.inputs()), tensors(parsed.outputs())
 
 
-def all_refusals(api: Api, path: Path, parsed: Parsed) -> list[Refusal]:
+def all_refusals(api: Api, path: Path, parsed: Parsed) -> list[Refusal] | NoPlan:
     """The parser stops at the first node that fails late, so cut those out and ask again."""
     from trtflow.graph.cutting import Cuttable
 
     graph = Cuttable(path)
-    never = library.refused_by_builder(api.library)
-    found = {
-        name: Refusal(name, operator, never[operator])
-        for name, operator in graph.operators().items()
-        if operator in never
-    }
+    known, never = graph.operators(), library.refused_by_builder(api.library)
+    reasons = {name: never[operator] for name, operator in known.items() if operator in never}
+    found = {n: Refusal(n, known[n], why) for n, why in (reasons | graph.namesakes()).items()}
     if not parsed.ok:
         parsed = Parsed(api, path, graph.without(found))
     for _ in range(_MOST_ROUNDS):
-        known = graph.operators()
         new = {each.node: each for each in parsed.refusals if each.node in known.keys() - found}
+        if parsed.refusals and not new and (name := _first_to_fail(api, path, graph, found)):
+            new = {name: Refusal(name, known[name], parsed.refusals[0].reason)}
         if not new:
             break
         found |= new
         parsed = Parsed(api, path, graph.without(found))
     if not found:
-        reasons = "; ".join(each.reason for each in parsed.refusals) or api.errors()
-        raise TrtflowError(f"{api.library} can't parse the model: {reasons}")
-    return [found[name] for name in graph.operators() if name in found]
+        said = "; ".join(each.reason for each in parsed.refusals) or api.errors()
+        return NoPlan(f"its parser said: {said}")
+    return [found[name] for name in known if name in found]
+
+
+def _first_to_fail(api: Api, path: Path, graph: "Cuttable", cut: Collection[str]) -> str | None:
+    """For an error that names no node. None if the weights alone give it."""
+    order = [name for name in graph.order if name not in cut]
+
+    def fails(count: int) -> bool:
+        return not Parsed(api, path, graph.without({*cut, *order[count:]})).ok
+
+    count = bisect.bisect_left(range(len(order)), True, key=fails)
+    return order[count - 1] if count else None

@@ -66,7 +66,7 @@ def check(source: Source, cases: Cases, context: Context) -> None:
             raise TrtflowError(_differs(where, next(filter(None, problems)), export))
 
     for corner in _corners(cases, export):
-        case = cases.like_real(corner)
+        case = cases.at(corner)
         key = (source.sha256, model.sha256, case.inputs, versions(extras.LIBRARIES), versions())
 
         def run(_: Path, corner: Corner = corner, case: Case = case) -> None:
