@@ -433,3 +433,47 @@ def test_an_encoder_is_exported_without_the_pooler_that_its_weights_lack(transfo
     pretrained = importlib.import_module("trtflow.sources.pytorch.pretrained")
     program = pretrained.program_of(Path("ocr"), PyTorch(), ())
     assert list(program.example_outputs) == ["last_hidden_state"]
+
+
+def test_len_and_assignment_under_a_mask_are_traced_for_any_batch(in_this_process):
+    body = "(y := self.fc(x), y.__setitem__(x > 0, 0))[0].view(len(x), 2, 2)"
+    result = run(function("net", body), CPU, "+dims.batch=[1,2,5]")
+    assert result.status == "verified" and "NonZero" not in result.network.operators
+
+
+def test_an_embedders_default_prompt_and_width_are_those_of_encode(transformers, in_this_process):
+    library = pytest.importorskip("sentence_transformers")
+    bert(transformers)
+    prompts = {"prompts": {"query": "far on "}, "default_prompt_name": "query"}
+    embedder = library.SentenceTransformer("bert", device="cpu", truncate_dim=8, **prompts)
+    embedder.set_pooling_include_prompt(False)
+    embedder.save("embedder")
+    Path("s.txt").write_text("the cat sat\na dog")
+    result, seen = samples_of("model=embedder", "data=s.txt", CPU, "+dims.batch=1")
+    assert '"far on "' in str(result.notes)
+    with trtflow.load(result.folder) as engine:
+        sample = seen["line 1 of s.txt"]
+        got = engine({t.name: sample[t.name][None] for t in engine.inputs})["sentence_embedding"]
+    np.testing.assert_allclose(got, embedder.encode(["the cat sat"]), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_samples_choose_a_tower_and_padding_is_not_compared(transformers, in_this_process):
+    _, tokenizer = bert(transformers, folder="clip")
+    text = {"vocab_size": len(WORDS), "max_position_embeddings": 12, "eos_token_id": 3, **SMALL}
+    config = transformers.CLIPConfig(
+        text_config=text, vision_config={"image_size": 8, "patch_size": 4, **SMALL}
+    )
+    transformers.CLIPModel(config).save_pretrained("clip")
+    Path("clip/preprocessor_config.json").write_text('{"size": 8}')
+    Path("s.txt").write_text("the cat sat\na dog")
+    result = run("model=clip", "data=s.txt", CPU, "+dims.batch=2")
+    assert [each.name for each in result.model.outputs] == ["text_features"]
+
+    config = transformers.Qwen2Config(vocab_size=len(WORDS), num_key_value_heads=1, **SMALL)
+    transformers.Qwen2Model(config).save_pretrained("left")
+    tokenizer.save_pretrained("left")
+    settings = Path("left/tokenizer_config.json")
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"padding_side": "left"}))
+    words = ["model=left", "data=s.txt", "+dims.batch=2", "+dims.sequence=8", CPU]
+    assert run(*words).status == "verified"

@@ -69,7 +69,7 @@ def compute(formula: str, sizes: Mapping[str, int]) -> int | None:
 
     try:
         size = value(ast.parse(formula.strip(), mode="eval").body)
-    except (KeyError, TypeError, ZeroDivisionError):
+    except (SyntaxError, AttributeError, KeyError, TypeError, ZeroDivisionError):
         return None
     return int(size) if size.denominator == 1 and size >= 0 else None
 
@@ -79,9 +79,9 @@ def following(
 ) -> dict[str, Shape]:
     """The shapes with each formula computed anew, if the profile's own corners obey it."""
     computed = {}
-    corners = [_sizes(profile.at(corner), inputs) for corner in CORNERS]
+    corners = [sizes_by_name(profile.at(corner), inputs) for corner in CORNERS]
     for dim in formulas(inputs):
-        size = compute(dim, _sizes(shapes, inputs))
+        size = compute(dim, sizes_by_name(shapes, inputs))
         if size is not None and all(compute(dim, each) == each.get(dim) for each in corners):
             computed[dim] = size
     return dict(shapes) | {
@@ -94,7 +94,7 @@ def following(
     }
 
 
-def _sizes(shapes: Mapping[str, Shape], inputs: Sequence[Tensor]) -> dict[str, int]:
+def sizes_by_name(shapes: Mapping[str, Shape], inputs: Sequence[Tensor]) -> dict[str, int]:
     return {
         dim: size
         for tensor in inputs

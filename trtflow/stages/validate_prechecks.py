@@ -64,7 +64,8 @@ def scores_of_detector(model: Model, given: str | None) -> str:
     names = [tensor.name for tensor in model.outputs]
     if given and given not in names:
         raise TrtflowError(f"validate.detector_scores: {unknown('output', given, names)}")
-    found = [given] if given else [name for name in names if re.search("logit|score", name, re.I)]
+    alike = [name for name in names if re.search("logit|score", name, re.I)]
+    found = [given] if given else [name for name in alike if name in ("logits", "scores")] or alike
     if len(found) != 1:
         raise TrtflowError(
             f"which of {listed(names)} has the classes' scores?  validate.detector_scores={names[0]}"

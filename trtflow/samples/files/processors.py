@@ -34,6 +34,12 @@ def medium_in(folder: Path) -> Medium | None:
     return "text" if has_tokenizer else None
 
 
+def default_prompt(folder: Path) -> str:
+    """What a sentence-transformers model puts before each text."""
+    settings = settings_in(folder, "config_sentence_transformers.json")
+    return str(settings.get("prompts", {}).get(settings.get("default_prompt_name")) or "")
+
+
 @functools.cache
 def load(folder: Path, medium: Medium, trust_remote_code: bool) -> Any:
     import transformers
@@ -92,9 +98,10 @@ def _for_texts(tokenizer: Any, blank: Processor) -> Processor:
             f"{type(tokenizer).__name__} is not built on the `tokenizers` library. Tokenize the"
             " texts yourself:  data=module.function"
         )
+    model = settings_in(blank.folder, "config.json")
     limits = (
         tokenizer.model_max_length,
-        settings_in(blank.folder, "config.json").get("max_position_embeddings"),
+        (model.get("text_config") or model).get("max_position_embeddings"),
         settings_in(blank.folder, "sentence_bert_config.json").get("max_seq_length"),
     )
     limit = min((each for each in limits if each and 0 < each < _NO_LIMIT), default=None)
@@ -102,6 +109,8 @@ def _for_texts(tokenizer: Any, blank: Processor) -> Processor:
     backend.enable_padding(direction=tokenizer.padding_side, pad_id=tokenizer.pad_token_id or 0)
     backend.enable_truncation(limit or _NO_LIMIT, direction=tokenizer.truncation_side)
     config = {"tokenizer": type(tokenizer).__name__, "padding_side": tokenizer.padding_side}
+    if prompt := default_prompt(blank.folder):
+        config["prompt"] = prompt
     return replace(
         blank,
         does=Preprocessing("text", config=config, max_length=limit),

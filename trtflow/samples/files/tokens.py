@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Tokens:
         self._spans = spans or [(fixed, fixed) if fixed >= 0 else (1, limit)]
         self.most = min(limit, max(high for _, high in self._spans))
         self._tokenizer = Tokenizer.from_str(model.processor.tokenizer)
+        self._prompt = model.processor.does.config.get("prompt", "")
         self._padding = self._tokenizer.padding or {}
         side = (self._tokenizer.truncation or {})["direction"]
         self._tokenizer.no_padding()
@@ -42,7 +43,8 @@ class Tokens:
     def _encoded(self, items: Sequence[Item]) -> Iterator[list[tuple[Item, Any]]]:
         for start in range(0, len(items), _BLOCK):
             block = items[start : start + _BLOCK]
-            texts = [each.content if len(each.content) == 2 else each.content[0] for each in block]  # type: ignore[arg-type, index]
+            contents = (cast("tuple[str, ...]", each.content) for each in block)
+            texts = [each if len(each) == 2 else self._prompt + each[0] for each in contents]
             yield list(zip(block, self._tokenizer.encode_batch(texts), strict=True))
 
     def count_cut(self, items: Sequence[Item]) -> int:

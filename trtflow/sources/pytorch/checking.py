@@ -1,7 +1,7 @@
 """Checking an export against the PyTorch model that it came from."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from trtflow.artifacts import Context, Corner, Profiles, Tensor, spell_shapes
 from trtflow.config.precisions import FP32, precision_named
 from trtflow.graph.cached import facts_of, versions
+from trtflow.graph.formulas import compute, sizes_by_name
 from trtflow.graph.images import channel_axis, image_input
 from trtflow.measure.budget import Budget
 from trtflow.measure.errors import Tally
@@ -58,12 +59,16 @@ def check(source: Source, cases: Cases, context: Context) -> None:
             raise TrtflowError(f"at {where}, {error}\n  Narrow the range.") from None
         try:
             tallies = [Tally(tensor.name) for tensor in model.outputs]
-            add_outputs(tallies, cases, case, reference.run(case.inputs), right)
+            got = _unmasked(reference.run(case.inputs), case.inputs)
+            add_outputs(tallies, cases, case, got, _unmasked(right, case.inputs))
             problems = [budget.breach(tally.result(by_variation=False)) for tally in tallies]
         except CannotRun as error:
             problems = [str(error)]
         if any(problems):
-            raise TrtflowError(_differs(where, next(filter(None, problems)), export))
+            broken = _broken(export.assumed, sizes_by_name(corner.shapes, model.inputs))
+            raise TrtflowError(
+                _differs(where, next(filter(None, problems)), broken or export.assumed)
+            )
 
     for corner in _corners(cases, export):
         case = cases.at(corner)
@@ -97,13 +102,33 @@ def _as_it_takes(case: Case, cases: Cases, own_inputs: tuple[Tensor, ...]) -> Ar
     return case.inputs | {tensor.name: np.ascontiguousarray(laid_out, tensor.dtype)}
 
 
-def _differs(where: str, problem: str, export: Export) -> str:
-    assumed = ", ".join(export.assumed[:_MOST_ASSUMPTIONS])
+def _unmasked(outputs: Arrays, inputs: Arrays) -> Arrays:
+    """With zeros for padding: where all keys are masked, fused attention has answers of its own."""
+    kept, mask = dict(outputs), inputs.get("attention_mask")
+    for name, array in outputs.items():
+        if mask is not None and array.ndim > mask.ndim and array.shape[: mask.ndim] == mask.shape:
+            kept[name] = array.copy()
+            kept[name][mask == 0] = 0
+    return kept
+
+
+def _broken(assumed: Sequence[str], sizes: Mapping[str, int]) -> list[str]:
+    """The equalities that these sizes don't meet."""
+    sides = {each: {compute(side, sizes) for side in each.split(" == ")} for each in assumed}
+    return [each for each, found in sides.items() if None not in found and len(found) > 1]
+
+
+def _differs(where: str, problem: str, assumptions: Sequence[str]) -> str:
+    assumed = ", ".join(assumptions[:_MOST_ASSUMPTIONS])
+    one_size = ["For images of one size, set preprocess.size."] * (
+        "height" in assumed or "width" in assumed
+    )
     return "\n  ".join(
         [
             f"the export differs from the PyTorch model at {where}: {problem}.",
             "Tracing keeps only the branch that its example took"
             + (f", and it assumed: {assumed}." if assumed else "."),
             "Narrow the range to where that holds, or write the branch with torch.where or torch.cond.",
+            *one_size,
         ]
     )

@@ -10,7 +10,7 @@ import transformers
 
 from trtflow.artifacts import Tensor
 from trtflow.config.settings import PyTorch
-from trtflow.samples.files.processors import cannot_load, settings_in, token_inputs
+from trtflow.samples.files.processors import cannot_load, default_prompt, settings_in, token_inputs
 from trtflow.sources.pytorch.program import Program
 from trtflow.system import extras
 from trtflow.system.errors import TrtflowError, listed, unknown
@@ -32,8 +32,11 @@ def program_of(folder: Path, options: PyTorch, inputs: Sequence[Tensor]) -> Prog
         note = f"{type(model).__name__} generates step by step, so the engine is its encoder."
         model = model.get_encoder()
     _drop_untrained_pooler(model, whole, missing)
+    inputs = inputs or _usual_inputs(model)
+    if hasattr(model, "get_text_features") and hasattr(model, "get_image_features"):
+        return _refuse_if_used(missing, whole, _tower(model, inputs))
     takes = inspect.signature(model.forward).parameters
-    inputs = [tensor for tensor in inputs or _usual_inputs(model) if tensor.name in takes]
+    inputs = [tensor for tensor in inputs if tensor.name in takes]
     if not inputs:
         raise TrtflowError(f"{type(model).__name__} takes none of what its processor gives.")
     constants = {"use_cache": False} if "use_cache" in takes else {}
@@ -41,13 +44,28 @@ def program_of(folder: Path, options: PyTorch, inputs: Sequence[Tensor]) -> Prog
     def call(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         outputs = model(**tensors, **constants, return_dict=True)
         found = {name: value for name, value in outputs.items() if isinstance(value, torch.Tensor)}
+        if "logits" in found and "pred_boxes" in found:  # the rest is for a detector's training
+            return {n: value for n, value in found.items() if n.startswith(("logits", "pred_"))}
         if any("logits" in name for name in found):  # a head's model also returns what it read
             return {name: value for name, value in found.items() if "hidden_state" not in name}
         return found
 
-    program = _program(model, call, inputs, note)
-    _refuse_if_used(missing, whole, program)
-    return program
+    return _refuse_if_used(missing, whole, _program(model, call, inputs, note))
+
+
+def _tower(model: Any, inputs: Sequence[Tensor]) -> Program:
+    """Of a model such as CLIP, the half that takes these inputs."""
+    medium = "text" if any(tensor.name == "input_ids" for tensor in inputs) else "image"
+    features = getattr(model, f"get_{medium}_features")
+    takes = inspect.signature(features).parameters
+
+    def call(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {f"{medium}_features": features(**tensors, return_dict=True).pooler_output}
+
+    note = (
+        f"The engine is {type(model).__name__}'s get_{medium}_features. `data` chooses the tower."
+    )
+    return _program(model, call, [tensor for tensor in inputs if tensor.name in takes], note)
 
 
 def _load(
@@ -84,7 +102,7 @@ def _drop_untrained_pooler(model: Any, whole: Any, missing: Sequence[str]) -> No
         model.pooler = None
 
 
-def _refuse_if_used(missing: Sequence[str], model: Any, program: Program) -> None:
+def _refuse_if_used(missing: Sequence[str], model: Any, program: Program) -> Program:
     """Weights that the files lack would be random. Some are used only in training."""
     weights = model.state_dict()
     missing = [key for key in missing if key in weights]
@@ -95,6 +113,7 @@ def _refuse_if_used(missing: Sequence[str], model: Any, program: Program) -> Non
             f"the weights of {type(model).__name__} lack {listed(missing, 4)}, which would be random."
             "\n  Name the class that they are for, such as:  pytorch.model_class=AutoModel"
         )
+    return program
 
 
 def _sentence_embedder(
@@ -117,9 +136,29 @@ def _sentence_embedder(
         ).eval()
     except Exception as error:
         raise cannot_load("the model", error, folder) from None
-    return _program(
-        model, lambda tensors: {"sentence_embedding": model(tensors)["sentence_embedding"]}, inputs
-    )
+    note = None
+    if prompt := default_prompt(folder):
+        note = f'encode() puts "{prompt}" before each text. Do the same before you tokenize.'
+        _leave_prompt_out_of_pooling(model, prompt)
+
+    def call(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        embedding = model(tensors)["sentence_embedding"]
+        return {"sentence_embedding": embedding[:, : model.truncate_dim]}
+
+    return _program(model, call, inputs, note)
+
+
+def _leave_prompt_out_of_pooling(model: Any, prompt: str) -> None:
+    """As `encode` does where the model says so, but with no branch on the mask's values."""
+    tokens = model.tokenizer(prompt)["input_ids"]
+    count = len(tokens) - (tokens[-1] in model.tokenizer.all_special_ids)
+
+    def hide(_: Any, arguments: tuple[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        mask = arguments[0]["attention_mask"]
+        return {**arguments[0], "attention_mask": mask * (mask.cumsum(1) > count)}
+
+    for step in (step for step in model if not getattr(step, "include_prompt", True)):
+        step.register_forward_pre_hook(hide)
 
 
 def _usual_inputs(model: Any) -> Sequence[Tensor]:

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
-from torch.export import _patches
 
 from trtflow.graph import io as graphs
+from trtflow.sources.pytorch.idioms import FilledUnderMasks, any_batch, any_length
 from trtflow.sources.pytorch.source import Export
 from trtflow.system.errors import TrtflowError
 
@@ -32,7 +32,8 @@ class _Flat(torch.nn.Module):
         self.model, self._call, self._inputs = module, call, inputs
 
     def forward(self, tensors: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        return tuple(self._call(dict(zip(self._inputs, tensors, strict=True))).values())
+        with any_batch(self.model), FilledUnderMasks():
+            return tuple(self._call(dict(zip(self._inputs, tensors, strict=True))).values())
 
 
 class Program:
@@ -102,7 +103,7 @@ class Program:
         tensors = tuple(tensor.clone() for tensor in examples.values())
         flat = _Flat(self._module, self._call, list(examples))
         flat.training = False
-        with inference(), _any_length(), _quiet(), _explained("PyTorch can't trace the model"):
+        with inference(), any_length(), _quiet(), _explained("PyTorch can't trace the model"):
             return torch.export.export(flat, (tensors,), dynamic_shapes=(tuple(free),))
 
     def _fixed(self, program: Any) -> dict[str, int]:
@@ -140,14 +141,17 @@ class Program:
         return hasher.hexdigest()
 
     def export(self, folder: Path) -> Export:
-        """The fused attention of some transformers models, such as T5, does not export."""
+        """The fused attention of some models, such as T5 and timm's MaxViT, does not export."""
         self.example_outputs  # noqa: B018  (its errors are not the exporter's)
         try:
             return self._export(folder)
         except TrtflowError:
             models = [m for m in self._module.modules() if hasattr(m, "set_attn_implementation")]
-            if not models:
+            fused = [m for m in self._module.modules() if getattr(m, "fused_attn", False)]
+            if not (models or fused):
                 raise
+        for layer in fused:
+            layer.fused_attn = False
         for model in models:
             model.set_attn_implementation("eager")
         vars(self).pop("traced", None)
@@ -155,7 +159,7 @@ class Program:
 
     def _export(self, folder: Path) -> Export:
         program = self.traced
-        with _any_length(), _quiet(), _explained("PyTorch can't export the model to ONNX"):
+        with any_length(), _quiet(), _explained("PyTorch can't export the model to ONNX"):
             model = torch.onnx.export(
                 program,
                 input_names=list(self.examples),
@@ -219,16 +223,6 @@ def inference() -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(before)
-
-
-@contextlib.contextmanager
-def _any_length() -> Iterator[None]:
-    """Else tracing unrolls an LSTM or GRU for its example's length. torch.onnx does the same."""
-    with (
-        _patches.register_lstm_while_loop_decomposition(),
-        _patches.register_gru_while_loop_decomposition(),
-    ):
-        yield
 
 
 @contextlib.contextmanager

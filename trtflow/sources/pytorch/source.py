@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from trtflow.artifacts import Context, Processor, Tensor
+from trtflow.artifacts import Context, Medium, Processor, Tensor
 from trtflow.config.settings import PyTorch, Sourcing
 from trtflow.flow.digest import digest
 from trtflow.flow.typed import FUNCTION
@@ -133,10 +133,22 @@ def _pretrained(uri: str, sourcing: Sourcing, context: Context) -> Source:
     extras.require("transformers", "a model of the hub's")
     options, asked = sourcing.pytorch, sourcing.sampling.preprocess
     repository = repositories.with_weights(uri, options, context)
-    processor = find_processor(asked.from_ or repository.uri, None, options, context)
+    medium = _tower_asked_for(repository.folder, sourcing, context)
+    processor = find_processor(asked.from_ or repository.uri, medium, options, context)
     inputs = processor.gives if processor else ()
     if asked.size:
         shape = (1, 3, *(asked.size * 2)[:2])
         inputs = (Tensor(0, "pixel_values", "float32", shape, ("batch", None, None, None)),)
     request = Request("pretrained", str(repository.folder), options, inputs)
     return Source(repository.uri, request, digest((repository, options, inputs)), processor)
+
+
+def _tower_asked_for(folder: Path, sourcing: Sourcing, context: Context) -> Medium | None:
+    """The processor of a model such as CLIP is that for images, unless texts are meant."""
+    from trtflow.samples.data import medium_of
+    from trtflow.samples.files.processors import settings_in
+
+    if not {"text_config", "vision_config"} <= settings_in(folder, "config.json").keys():
+        return None
+    is_named = "Text" in (sourcing.pytorch.model_class or "")
+    return "text" if is_named or medium_of(sourcing.sampling, context) == "text" else None
