@@ -477,3 +477,14 @@ def test_the_samples_choose_a_tower_and_padding_is_not_compared(transformers, in
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"padding_side": "left"}))
     words = ["model=left", "data=s.txt", "+dims.batch=2", "+dims.sequence=8", CPU]
     assert run(*words).status == "verified"
+
+
+@pytest.mark.slow
+def test_a_module_that_branches_with_torch_cond_compiles():
+    class Branching(torch.nn.Module):
+        def forward(self, x, note=None):
+            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    fast = trtflow.compile(Branching(), torch.randn(2, 4), [CPU, "~stages.benchmark"], quiet=True)
+    x = torch.rand(3, 4)
+    torch.testing.assert_close((fast(x), fast(-x, note="unused")), (x.sin(), x.cos()))

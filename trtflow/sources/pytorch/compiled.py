@@ -44,12 +44,20 @@ class _Unread(torch.Tensor):
 class _Recorder(TorchDispatchMode):
     """Lists the operations that run, with the arguments that are no tensors."""
 
+    supports_higher_order_operators = True  # such as torch.cond
+
     def __init__(self) -> None:
         super().__init__()
         self.operations: list[str] = []
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Else, in torch 2.11, the user's own torch.cond fails from then on."""
+        return True
+
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         plain = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.shape, (args, kwargs))
+        plain = pytree.tree_map_only(callable, lambda _: "a branch", plain)
         self.operations.append(f"{function}{plain}")
         return function(*args, **kwargs or {})
 
