@@ -488,3 +488,10 @@ def test_a_module_that_branches_with_torch_cond_compiles():
     fast = trtflow.compile(Branching(), torch.randn(2, 4), [CPU, "~stages.benchmark"], quiet=True)
     x = torch.rand(3, 4)
     torch.testing.assert_close((fast(x), fast(-x, note="unused")), (x.sin(), x.cos()))
+
+
+@pytest.mark.slow
+def test_a_length_as_a_key_and_a_mask_on_booleans_still_trace(in_this_process):
+    body = "(k := x > 0, k.__setitem__(x > 1, False))[0] * self.fc(x) * {1: 2.0}[len(x)]"
+    Path("net.py").write_text(NET.replace("{}", body))
+    assert run("model=net.make", CPU, "+dims.batch=1").status == "verified"

@@ -11,7 +11,7 @@ import graphs
 import trtflow
 from conftest import QUICK, refused, run
 from graphs import noise
-from trtflow.measure.accuracy import accuracy
+from trtflow.measure.accuracy import accuracy, answers, most_accurate
 from trtflow.precision import tables
 from trtflow.tracking import fields
 
@@ -265,6 +265,8 @@ def test_the_gate_compares_the_answers_of_another_model():
     assert passes(gate(scaled, old, *advice(refused(*gate(scaled, old)), "gate.max_difference")))
     assert passes(gate(scaled, old, "gate.score=accuracy"))
     assert "accuracy is 0" in refused(*gate(reverse, old, "gate.score=accuracy"))
+    better = ["pipeline=compare", f"engine={old.folder}", f"baseline={reverse.folder}"]
+    assert run(*better, "compare.score=accuracy", "compare.max_drop=0").difference.scores[0].holds
 
 
 def test_the_gate_judges_by_the_scores_on_record():
@@ -335,7 +337,7 @@ def test_the_gate_sees_a_reversal_in_scores_that_are_far_from_zero():
     text = "(float[batch,16] x) => (float[batch,1] y) { h = MatMul(x, w)\n y = Add(h, b) }"
     old, reverse = (
         run(
-            graphs.write(text, f"{by}.onnx", w=noise(16, 1, scale=by), b=10.0),
+            graphs.write(text, f"{by}.onnx", w=noise(16, 1, scale=by), b=1000.0),
             *CPU,
             "data=d.npz",
             *QUICK,
@@ -361,3 +363,30 @@ def test_a_search_goes_on_when_its_best_misses_the_held_out_samples():
     result = run("pipeline=tune", *words, "validate.tolerance=0.15", *QUICK)
     assert "not on the held-out samples" in str(result.warnings)
     assert "higher" in result.description.facts["winner"]
+
+
+def test_an_output_that_always_gives_the_commonest_class_is_not_the_classifier():
+    labels = np.arange(200) < 6
+    logits = np.where(np.arange(200) < 18, 1.0, -1.0)[:, None]
+    outputs = {"amount": -np.ones((200, 1)), "logits": logits}
+    assert most_accurate(outputs, {"labels": labels}) == "logits"
+
+
+@pytest.mark.parametrize(
+    ("classes", "share", "step"), [(1000, 0.04, 1), (5, 1.0, 10**12), (2, 0.7, 1)]
+)
+def test_right_labels_of_a_weak_model_or_with_large_ids_are_not_doubted(classes, share, step):
+    random = np.random.default_rng(0)
+    labels, guesses = random.integers(0, classes, (2, 2000))
+    given = np.where(random.random(2000) < share, labels, guesses)
+    output = np.eye(classes)[given] if step == 1 else given * step
+    assert answers({"y": output}, {"labels": labels * step}).doubt is None
+
+
+def test_a_users_score_gets_labels_of_digits_as_text():
+    Path("mine.py").write_text(
+        "def f(outputs, samples):\n    return ((outputs['y'].argmax(1) == 1) == (samples['labels'] == '01')).mean()"
+    )
+    words, x = labelled(20), noise(20, 2)
+    np.savez("d.npz", x=x, labels=np.where(x.argmax(1), "01", "1"))
+    assert run(*words, "validate.score=mine.f").validation.scores[0].reference == 1

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtflow.samples.cases import Cases
+from trtflow.samples.files.reading import as_column
 from trtflow.samples.records import LABELS, Arrays
 from trtflow.system.errors import TrtflowError, listed
 
@@ -25,29 +26,40 @@ class Answers:
     given: np.ndarray
     labels: np.ndarray
     classes: int
+    """0 for an output of labels, which does not tell."""
 
     @property
     def accuracy(self) -> float:
         return float(np.mean(self.given == self.labels)) if self.labels.size else math.nan
 
     @property
+    def mean_recall(self) -> float:
+        """Unlike accuracy, it is low for an output that always gives the commonest class."""
+        _, places, sizes = np.unique(self.labels, return_inverse=True, return_counts=True)
+        hits = np.bincount(places, self.given == self.labels, len(sizes))
+        return float(np.mean(hits / sizes)) if sizes.size else 0.0
+
+    @property
     def doubt(self) -> str | None:
         """Why these labels seem not to be for this model, and so could excuse any engine."""
-        cells, counts = np.unique(self.labels * self.classes + self.given, return_counts=True)
-        labels, given = np.divmod(cells, self.classes)
+        ids, places = np.unique([self.labels, self.given], return_inverse=True)
+        own, answered = places.reshape(2, -1)
+        cells, counts = np.unique(own * len(ids) + answered, return_counts=True)
+        labels, given = np.divmod(cells, len(ids))
         # Pairs of samples with one label agree on a wrong answer far less often than on the right one.
-        pairs, is_wrong = counts * (counts - 1.0), labels != given
-        sizes = np.bincount(self.labels)
+        pairs, is_wrong, sizes = counts * (counts - 1.0), labels != given, np.bincount(own)
         usual = max(pairs[~is_wrong].sum(), (sizes * (sizes - 1.0)).sum() / 4, _FEWEST_PAIRS)
         if pairs[is_wrong].sum() > usual:
             at = int((counts * is_wrong).argmax())
             return (
-                f"{counts[at]} of the {sizes[labels[at]]} samples with the label {labels[at]} get the"
-                f" class {given[at]}, so the model may have its classes in another order"
+                f"{counts[at]} of the {sizes[labels[at]]} samples with the label {ids[labels[at]]} get"
+                f" the class {ids[given[at]]}, so the model may have its classes in another order"
             )
-        chance = 1 / self.classes
-        if self.accuracy < chance + _ABOVE_CHANCE * (1 - chance):
-            return f"that is hardly above chance, for {self.classes} classes"
+        classes = self.classes or max(len(ids), 2)
+        chance = 1 / classes
+        luck = 3 * math.sqrt(chance * (1 - chance) / max(len(own), 1))
+        if self.accuracy < chance + min(luck, _ABOVE_CHANCE * (1 - chance)):
+            return f"that is hardly above chance, for {classes} classes"
         return None
 
 
@@ -56,7 +68,7 @@ def answers(outputs: Arrays, samples: Mapping[str, np.ndarray]) -> Answers:
     name, output = next(iter(outputs.items()))
     if LABELS not in samples:
         raise _no_labels()
-    labels = samples[LABELS]
+    labels = _as_numbers(samples[LABELS])
     pairs = zip(output, labels, strict=True) if output.dtype == object else [(output, labels)]
     parts = [_answers(name, *map(np.asarray, pair)) for pair in pairs]
     return Answers(
@@ -75,8 +87,14 @@ def most_accurate(outputs: Arrays, samples: Mapping[str, np.ndarray]) -> str:
     found = {}
     for name, output in outputs.items():
         with suppress(TrtflowError):
-            found[name] = accuracy({name: output}, samples)
+            found[name] = answers({name: output}, samples).mean_recall
     return max(found or outputs, key=lambda name: found.get(name, 0))
+
+
+def _as_numbers(labels: np.ndarray) -> np.ndarray:
+    """An .npz may have the classes' numbers as text."""
+    is_text = labels.ndim == 1 and all(isinstance(each, str) for each in labels)
+    return as_column(labels.tolist()) if is_text else labels
 
 
 def _no_labels() -> TrtflowError:
@@ -91,7 +109,7 @@ def require_labels(cases: Cases) -> None:
     for case in cases.real(once=True):
         if LABELS not in case.columns:
             raise _no_labels()
-        found |= dict(zip(case.rows, case.columns[LABELS], strict=True))
+        found |= dict(zip(case.rows, _as_numbers(case.columns[LABELS]), strict=True))
     if names := sorted({label for label in found.values() if isinstance(label, str)}):
         for sample in (
             sample for sample, label in found.items() if isinstance(label, str) and not label
@@ -142,5 +160,4 @@ def _answers(name: str, values: np.ndarray, labels: np.ndarray) -> Answers:
         )
     counts = labels.ravel() >= 0
     given, labels = (each.ravel()[counts].astype(np.int64) for each in (values, labels))
-    seen = max(given.max(initial=1), labels.max(initial=1)) + 1
-    return Answers(given, labels, int(seen if classes == math.inf else classes))
+    return Answers(given, labels, 0 if classes == math.inf else int(classes))

@@ -59,7 +59,7 @@ def difference(
         gpu.require(machine.device, "comparing engines")
     device = devices[0].device or devices[1].device
     tallies = [Tally(tensor.name) for tensor in cases.model.outputs]
-    scores = Scores(cases, max_drops or {})
+    scores = Scores(cases, max_drops or {}, one_model=False)
     with ExitStack() as stack:
         with gpu.working(device):
             first, second = (stack.enter_context(open_engine(each, machine)) for each in (old, new))
@@ -82,7 +82,7 @@ def difference(
 def _difference_in(tally: Tally) -> OutputError:
     """Scores near 10 can be in reverse order and yet differ by 1%, so their variation counts too."""
     found = tally.result(by_variation=not tally.is_faint)
-    if found.problem and (share := tally.share_of_variation) > max(found.error, 1):
+    if (share := tally.share_of_variation) > max(found.error, 1):
         return replace(found, error=share, basis="against its variation")
     return found
 

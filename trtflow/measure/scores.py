@@ -52,8 +52,10 @@ def stacked(rows: Sequence[Any]) -> np.ndarray:
 class Scores:
     """Collects the outputs of each real sample once."""
 
-    def __init__(self, cases: Cases, max_drops: Mapping[str, float | None]) -> None:
-        self._cases, self._max_drops = cases, max_drops
+    def __init__(
+        self, cases: Cases, max_drops: Mapping[str, float | None], *, one_model: bool = True
+    ) -> None:
+        self._cases, self._max_drops, self._one_model = cases, max_drops, one_model
         self._rows: dict[str, tuple[Arrays, Arrays]] = {}
         self._columns: dict[str, list[Any]] = {}
         self._read: Arrays = {}
@@ -130,7 +132,7 @@ class Scores:
         if name == ACCURACY:
             output = most_accurate(right, self._samples(every))
             got, right = {output: got[output]}, {output: right[output]}
-            doubt = answers(right, self._samples(every)).doubt
+            doubt = self._doubt(got, right, self._samples(every))
         reference = self._score(name, right, every)
         if not math.isfinite(reference):
             raise TrtflowError(f"the score {name} is {reference} for the model itself.")
@@ -146,6 +148,13 @@ class Scores:
         drop, width = reference - value, self._half_width(name, got, right, reference)
         interval = None if width is None else (drop - width, drop + width)
         return Score(name, reference, value, len(every), interval, most, sees)
+
+    def _doubt(self, got: Arrays, right: Arrays, samples: Samples) -> str | None:
+        """None for a search's few held-out samples, or where another model gets the labels right."""
+        if self._cases.roles == ("holdout",):
+            return None
+        doubt = answers(right, samples).doubt
+        return doubt if self._one_model or answers(got, samples).doubt else None
 
     def _probe(
         self, name: str, right: Arrays, reference: float, every: np.ndarray
@@ -165,7 +174,7 @@ class Scores:
                 f"the score {name} is {reference:.6g} for right outputs and for ruined ones, so it"
                 " checks nothing. Check the labels, or name another score."
             )
-        if not any(drop > 0 for drop in drops) and min(drops) < 0:
+        if name != ACCURACY and not any(drop > 0 for drop in drops) and min(drops) < 0:
             raise TrtflowError(
                 f"the score {name} rises when the outputs are ruined. More must be better: for an"
                 " error rate or a loss, return its negative. If more is better already, check the labels."

@@ -53,19 +53,15 @@ def _texts(
     found = {}
     for name in (name for name in real if _are_tokens(real[name], domains[name], axes.get(name))):
         masks = (each for each in real if domains[each].kind in _MASKS)
-        mask = next((each for each in masks if _are_alike(each, name, real, generated)), None)
-        shows = mask is None or domains[mask].kind == "mask"
-        had, wanted = (
-            (each[mask] != 0) == shows if mask else np.ones(each[name].shape, bool)
-            for each in (real, generated)
-        )
-        if texts := [
-            row[shown] for row, shown in zip(real[name], had, strict=True) if shown.sum() > 2
-        ]:
-            wanted |= np.arange(generated[name].shape[1]) < had.sum(1).min()
+        if not (mask := next((m for m in masks if _are_alike(m, name, real, generated)), None)):
+            continue
+        shows = domains[mask].kind == "mask"
+        had, wanted = ((each[mask] != 0) == shows for each in (real, generated))
+        rows = (row[shown] for row, shown in zip(real[name], had, strict=True))
+        if texts := [row for row in rows if len(row) > 2]:
+            wanted |= np.arange(wanted.shape[1]) < had.sum(1).min()
             found[name] = _retold(texts, wanted, generated[name])
-            if mask:
-                found[mask] = (wanted == shows).astype(generated[mask].dtype)
+            found[mask] = (wanted == shows).astype(generated[mask].dtype)
     return found
 
 

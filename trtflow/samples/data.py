@@ -16,7 +16,7 @@ from trtflow.flow.digest import digest
 from trtflow.flow.typed import FUNCTION, locate
 from trtflow.samples.files import tables
 from trtflow.samples.files.choosing import ENDINGS, Chosen, choose_files
-from trtflow.samples.files.reading import Reader, as_column
+from trtflow.samples.files.reading import Reader
 from trtflow.samples.records import LABELS, Arrays, Record, is_label, save_arrays
 from trtflow.system import files
 from trtflow.system.errors import TrtflowError, describe, listed
@@ -267,9 +267,7 @@ def _named(label: str, arrays: Arrays, model: Model) -> Record:
     }
     others = {name: array for name, array in arrays.items() if name not in inputs | expected}
     if name := LABELS if LABELS in others else next(filter(is_label, others), None):
-        labels = others[name]
-        is_text = labels.dtype.kind == "U" and labels.ndim == 1
-        others[LABELS] = as_column(labels.tolist()) if is_text else labels
+        others[LABELS] = others[name]
     return Record(label, inputs, expected, columns=others)
 
 

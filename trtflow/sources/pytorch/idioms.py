@@ -47,6 +47,10 @@ class FilledUnderMasks(TorchFunctionMode):
         if function is torch.Tensor.__setitem__:
             target, mask, value = args
             if getattr(mask, "dtype", None) is torch.bool and isinstance(value, int | float):
-                target.masked_fill_(mask[(..., *[None] * (target.ndim - mask.ndim))], value)
+                mask = mask[(..., *[None] * (target.ndim - mask.ndim))]
+                if target.dtype is torch.bool:  # ONNX Runtime has no Where for booleans
+                    target.copy_(target | mask if value else target & ~mask)
+                else:
+                    target.masked_fill_(mask, value)
                 return None
         return function(*args, **kwargs or {})

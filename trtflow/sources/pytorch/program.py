@@ -32,7 +32,7 @@ class _Flat(torch.nn.Module):
         self.model, self._call, self._inputs = module, call, inputs
 
     def forward(self, tensors: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        with any_batch(self.model), FilledUnderMasks():
+        with FilledUnderMasks():
             return tuple(self._call(dict(zip(self._inputs, tensors, strict=True))).values())
 
 
@@ -103,8 +103,14 @@ class Program:
         tensors = tuple(tensor.clone() for tensor in examples.values())
         flat = _Flat(self._module, self._call, list(examples))
         flat.training = False
+        trace = functools.partial(
+            torch.export.export, flat, (tensors,), dynamic_shapes=(tuple(free),)
+        )
         with inference(), any_length(), _quiet(), _explained("PyTorch can't trace the model"):
-            return torch.export.export(flat, (tensors,), dynamic_shapes=(tuple(free),))
+            # Some code needs `len` to be an int, as for a key.
+            with contextlib.suppress(TypeError), any_batch(self._module):
+                return trace()
+            return trace()
 
     def _fixed(self, program: Any) -> dict[str, int]:
         return {
