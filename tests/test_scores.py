@@ -253,7 +253,7 @@ def test_two_engines_are_compared_on_the_same_samples():
     ]
     with pytest.raises(trtflow.RunFailed, match="accuracy is 0 where the baseline has 1") as caught:
         run(*words, f"engine={reverse.folder}")
-    assert caught.value.result.difference.error == pytest.approx(2, abs=0.01)
+    assert caught.value.result.difference.error == pytest.approx(2.005942)
     other = run(graphs.dense(), "backend=onnxruntime", "+dims.batch=64")
     assert "no shape in common" in refused(*words, f"engine={other.folder}", "data=d.npz")
 

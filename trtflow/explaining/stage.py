@@ -91,18 +91,17 @@ def explain(
     has_run = record.validation.ran_on == replay.config["backend"]
     asked = Job.of(replay.config, ()).stages.setting(Plan, "tf32")
     tf32 = has_run and not record.validation.passed and backend.uses_tf32(asked)
-    rows = cases.first_rows(inputs)
-    trace = tracing.trace(
-        model.path, graph, rows, record.conversion, context, worst if tf32 else None
-    )
-    found = Explanation(None, trace.suspects, trace.nodes)
     facts = {
         "run": f"{record.status}, with an error of {worst.error:.3g} in {worst.name}, on {worst.worst_sample}"
     }
     if is_noisy:
         found = Explanation(None, (), ())
         facts["errors"] = "they can't be told from the model's own random numbers"
-    elif not record.validation.passed:
+    else:
+        rows, blamed = cases.first_rows(inputs), worst if tf32 else None
+        trace = tracing.trace(model.path, graph, rows, record.conversion, context, blamed)
+        found = Explanation(None, trace.suspects, trace.nodes)
+    if not record.validation.passed:
         is_own = has_run and not trace.explains(worst)
         cause = "library" if is_own else trace.suspects[0].cause if trace.suspects else "rounding"
         found = replace(found, cause=cause, suspects=() if is_own else trace.suspects)

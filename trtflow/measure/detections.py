@@ -18,16 +18,17 @@ def counted(detector: Detector | None, got: Arrays, right: Arrays) -> tuple[Arra
             for each in (got, right)
         )
     )
+    return zeroed(got, ignored), zeroed(right, ignored)
 
-    def without(outputs: Arrays) -> Arrays:
-        kept = dict(outputs)
-        for name, array in outputs.items():
-            if array.shape[: ignored.ndim] == ignored.shape:
-                kept[name] = array.copy()
-                kept[name][ignored] = 0
-        return kept
 
-    return without(got), without(right)
+def zeroed(outputs: Arrays, places: np.ndarray) -> Arrays:
+    """With zeros at these places, in each output whose first axes are theirs."""
+    kept = dict(outputs)
+    for name, array in outputs.items():
+        if array.shape[: places.ndim] == places.shape:
+            kept[name] = array.copy()
+            kept[name][places] = 0
+    return kept
 
 
 def _confidence(detector: Detector, scores: np.ndarray) -> np.ndarray:

@@ -141,9 +141,10 @@ class Search:
             others = [replace(trial.candidate, calibration=name) for name in _CALIBRATIONS]
             tried = self._trials.run(others)
             missed = [trial, *(each for each in tried if each.missed_budget)]
-            self._put_off += sorted(missed, key=lambda each: each.distance)
+            missed.sort(key=lambda each: each.distance)
             if not any(each.passed for each in tried):
-                self._keep_higher(self._put_off.pop(-len(missed)))
+                self._keep_higher(missed.pop(0))
+            self._put_off += missed
         else:
             self._keep_higher(trial)
 

@@ -12,6 +12,7 @@ from trtflow.graph.cached import facts_of, versions
 from trtflow.graph.formulas import compute, sizes_by_name
 from trtflow.graph.images import channel_axis, image_input
 from trtflow.measure.budget import Budget
+from trtflow.measure.detections import zeroed
 from trtflow.measure.errors import Tally
 from trtflow.measure.reference import Reference
 from trtflow.measure.validation import add_outputs
@@ -104,12 +105,10 @@ def _as_it_takes(case: Case, cases: Cases, own_inputs: tuple[Tensor, ...]) -> Ar
 
 def _unmasked(outputs: Arrays, inputs: Arrays) -> Arrays:
     """With zeros for padding: where all keys are masked, fused attention has answers of its own."""
-    kept, mask = dict(outputs), inputs.get("attention_mask")
-    for name, array in outputs.items():
-        if mask is not None and array.ndim > mask.ndim and array.shape[: mask.ndim] == mask.shape:
-            kept[name] = array.copy()
-            kept[name][mask == 0] = 0
-    return kept
+    if (mask := inputs.get("attention_mask")) is None:
+        return outputs
+    per_token = {name: array for name, array in outputs.items() if array.ndim > mask.ndim}
+    return outputs | zeroed(per_token, mask == 0)
 
 
 def _broken(assumed: Sequence[str], sizes: Mapping[str, int]) -> list[str]:
@@ -120,15 +119,12 @@ def _broken(assumed: Sequence[str], sizes: Mapping[str, int]) -> list[str]:
 
 def _differs(where: str, problem: str, assumptions: Sequence[str]) -> str:
     assumed = ", ".join(assumptions[:_MOST_ASSUMPTIONS])
-    one_size = ["For images of one size, set preprocess.size."] * (
-        "height" in assumed or "width" in assumed
-    )
-    return "\n  ".join(
-        [
-            f"the export differs from the PyTorch model at {where}: {problem}.",
-            "Tracing keeps only the branch that its example took"
-            + (f", and it assumed: {assumed}." if assumed else "."),
-            "Narrow the range to where that holds, or write the branch with torch.where or torch.cond.",
-            *one_size,
-        ]
-    )
+    lines = [
+        f"the export differs from the PyTorch model at {where}: {problem}.",
+        "Tracing keeps only the branch that its example took"
+        + (f", and it assumed: {assumed}." if assumed else "."),
+        "Narrow the range to where that holds, or write the branch with torch.where or torch.cond.",
+    ]
+    if "height" in assumed or "width" in assumed:
+        lines.append("For images of one size, set preprocess.size.")
+    return "\n  ".join(lines)
