@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from trtflow.artifacts import Benchmark, Layer, Point, Timing, Validation
+from trtflow.artifacts import Benchmark, Layer, Point, Score, Timing, Validation
 from trtflow.records.result import EngineFile, Failure, Result
 from trtflow.report import charts
 from trtflow.report.page import render
@@ -291,3 +291,16 @@ def test_names_stay_in_view_when_the_table_scrolls(show):
     page.eval_on_selector("#variants .scroll", "box => box.scrollLeft = box.scrollWidth")
     assert page.eval_on_selector("#variants .scroll", "box => box.scrollLeft") > 200
     assert page.locator("tbody .name").first.bounding_box()["x"] >= 0
+
+
+def test_a_bounded_score_is_charted_beside_the_error(show):
+    def scored(ms, value):
+        result = timed(0.1, point(ms))
+        scores = (Score("accuracy", 0.9, value, 500, None, 0.01), Score("f1", 1, 1, 500, None))
+        return replace(result, validation=replace(result.validation, scores=scores))
+
+    page = show({"quick": scored(1, 0.85), "good": scored(2, 0.895), "lucky": scored(3, 0.91)})
+    assert texts(page, "#drops figcaption") == ["accuracy, on GPU A"]
+    drawn = page.locator("#drops").inner_html()
+    assert "drops by 0.05, of 0.01 allowed" in drawn and "drops by -0.01" in drawn
+    assert not show(sweep()).locator("#drops").count()

@@ -216,6 +216,7 @@ def test_tuning_tries_other_calibrations_when_max_misses():
     result = run("pipeline=tune", *with_outliers(), "validate.tolerance=0.05", *QUICK)
     assert result.description.facts["winner"].startswith("int8, percentile calibration")
     assert result.recipe["stages"]["convert"]["calibration"] == "percentile"
+    assert fields.run_params(result)["recipe.stages.convert.calibration"] == "percentile"
 
 
 def rerankers(*signs, words=()):

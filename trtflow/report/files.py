@@ -1,12 +1,11 @@
 """report.html and results.csv."""
 
 import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from trtflow.artifacts import spell_shapes
-from trtflow.records.result import Failure
-from trtflow.report.ranking import Row
+from trtflow.report.ranking import Row, Search
 from trtflow.system import files
 
 REPORT, TABLE = "report.html", "results.csv"
@@ -21,13 +20,11 @@ def write(
     rows: Sequence[Row],
     title: str,
     notes: Sequence[str] = (),
-    winner: Mapping[str, str] | None = None,
-    failure: Failure | None = None,
-    question: Mapping[str, str] | None = None,
+    search: Search | None = None,
 ) -> None:
     from trtflow.report.page import render
 
-    files.write_text(folder / REPORT, render(rows, title, notes, winner, failure, question))
+    files.write_text(folder / REPORT, render(rows, title, notes, search))
     with (
         files.atomic(folder / TABLE) as partial,
         partial.open("w", encoding="utf-8", newline="") as file,

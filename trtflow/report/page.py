@@ -12,12 +12,11 @@ from pathlib import Path
 
 import jinja2
 
-from trtflow.artifacts import Layer, Point, Shape, spell_shapes
+from trtflow.artifacts import Layer, Point, Score, Shape, spell_shapes
 from trtflow.config.precisions import PRECISIONS
-from trtflow.records.result import Failure
 from trtflow.report import charts
 from trtflow.report.charts import Chart, Datum, Link
-from trtflow.report.ranking import NOISE_FLOOR, Row
+from trtflow.report.ranking import NOISE_FLOOR, Row, Search
 
 _MOST_BOLD_LINES = 8
 _SLOWEST = 10
@@ -33,17 +32,9 @@ class Figure:
 
 
 def render(
-    rows: Sequence[Row],
-    title: str,
-    notes: Sequence[str] = (),
-    winner: Mapping[str, str] | None = None,
-    failure: Failure | None = None,
-    question: Mapping[str, str] | None = None,
+    rows: Sequence[Row], title: str, notes: Sequence[str] = (), search: Search | None = None
 ) -> str:
-    """The page for rows from `ranking.rank`, with lines under the title.
-
-    A search also gives its `question`, and facts on its winner or else its failure.
-    """
+    """The page for rows from `ranking.rank`, with lines under the title."""
     results = [row.result for row in rows]
     groups: dict[str, list[Row]] = {}
     for row in rows:
@@ -64,9 +55,7 @@ def render(
     return template("page.html.j2").render(
         title=title,
         notes=notes,
-        winner=winner,
-        failure=failure,
-        question=question or {},
+        search=search or Search(),
         rows=rows,
         warned=warned,
         shared=shlex.join(["python", "-m", "trtflow", *shared]) if shared else "",
@@ -80,6 +69,11 @@ def render(
         samples=Counter(result.validation.data for result in results if result.validation),
         measures=sorted({row.measure for row in rows if row.time}),
         trade_offs={name: _trade_off(group) for name, group in groups.items()},
+        drops={
+            f"{score}, on {name}": _drops(group, score)
+            for name, group in groups.items()
+            for score in dict.fromkeys(score for row in group for score in _bounded_scores(row))
+        },
         throughputs={name: _throughput(group) for name, group in groups.items()},
         layered=[(row, *found) for row in rows if (found := _layers(row))],
         failures=[row for row in rows if row.result.error],
@@ -132,6 +126,31 @@ def _trade_off(rows: Sequence[Row]) -> Figure:
     y = charts.axis("error", (datum.y for datum in data), log_from=10)
     front = charts.steps(datum for datum in data if datum.style == "front")
     return Figure(Chart(x, y, data, front), _legend(rows))
+
+
+def _bounded_scores(row: Row) -> dict[str, Score]:
+    scores = row.result.validation.scores if row.result.validation else ()
+    return {score.name: score for score in scores if score.max_drop is not None}
+
+
+def _drops(rows: Sequence[Row], name: str) -> Figure:
+    data = [
+        Datum(
+            row.time.median,
+            max(score.drop, 0) if math.isfinite(score.drop) else None,
+            f"{row.name}\n{row.measure} {_figure(row.time.median)} ms at batch {row.batch}\n"
+            f"{name} drops by {score.drop:.3g}, of {score.max_drop:g} allowed",
+            _color(_precision(row)),
+            "front" if score.holds else "behind",
+            row.name,
+            row.best,
+        )
+        for row in sorted(rows, key=lambda row: not row.best)
+        if row.time and (score := _bounded_scores(row).get(name))
+    ]
+    x = charts.axis(f"{rows[0].measure} (ms)", (datum.x for datum in data))
+    y = charts.axis(f"drop in {name}", (datum.y for datum in data))
+    return Figure(Chart(x, y, data, ()), _legend(rows))
 
 
 def _throughput(rows: Sequence[Row]) -> Figure:

@@ -1,12 +1,12 @@
 """Comparing runs: their order, their ties, and the front of time against error."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 from trtflow.artifacts import Timing
-from trtflow.records.result import Result
+from trtflow.records.result import Failure, Result
 
 T = TypeVar("T")
 NOISE_FLOOR = 0.02
@@ -45,6 +45,17 @@ class Row:
     @property
     def throughput(self) -> float | None:
         return self.result.benchmark.main.throughput if self.result.benchmark else None
+
+
+@dataclass(frozen=True)
+class Search:
+    """What a tuning run's page says besides its trials."""
+
+    question: Mapping[str, str] = field(default_factory=dict)
+    winner: Mapping[str, str] = field(default_factory=dict)
+    on_best: Sequence[str] = ()
+    """Lines under the winner's name."""
+    failure: Failure | None = None
 
 
 def slower(first: Timing, second: Timing, scale: float = 1.0, floor: float = NOISE_FLOOR) -> bool:

@@ -45,6 +45,13 @@ def params(config: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+def run_params(result: Result) -> dict[str, str]:
+    """The settings, and under `recipe` those that the engine was built with in their place."""
+    asked = dict(flatten(result.config))
+    built = {k: v for k, v in flatten(result.recipe or {}) if asked.get(k) != v}
+    return params(result.config | {"recipe": built})
+
+
 def metrics(result: Result) -> dict[str, float]:
     found = _keyed(_metrics(result))
     return {

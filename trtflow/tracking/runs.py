@@ -105,9 +105,7 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
         )
         tags = fields.tags(result) | {"trtflow.model.stored": tracked.source_uri or ""}
         logged = recorded.data.params  # by an earlier attempt; params can't change
-        log_fields(
-            client, run_id, fields.params(result.config) | logged, fields.metrics(result), tags
-        )
+        log_fields(client, run_id, fields.run_params(result) | logged, fields.metrics(result), tags)
         result = replace(result, mlflow=tracked)
         log_records(client, run_id, folder, result)
     except Exception:

@@ -9,7 +9,7 @@ from trtflow.measure.budget import paired, split_tolerance
 from trtflow.records.result import Result
 from trtflow.report import files as report_files
 from trtflow.report.accuracy import in_brief
-from trtflow.report.ranking import rank_by_score, slower
+from trtflow.report.ranking import Search, rank_by_score, slower
 from trtflow.report.summary import KEPT_HIGHER
 from trtflow.sources import lookup
 from trtflow.system.errors import TrtflowError
@@ -26,9 +26,12 @@ class Winner:
     """The nodes that the search kept higher, with the error that each caused alone."""
 
     @property
+    def verdict(self) -> str:
+        return f"{in_brief(self.held_out)} on the held-out samples"
+
+    @property
     def facts(self) -> dict[str, str]:
-        name = self.trial.candidate.name
-        return {"winner": f"{name}; {in_brief(self.held_out)} on the held-out samples"} | {
+        return {"winner": f"{self.trial.candidate.name}; {self.verdict}"} | {
             KEPT_HIGHER + node: f"alone it gave an error of {error:.2g}"
             for node, error in sorted(self.kept.items(), key=lambda item: -item[1])
         }
@@ -73,20 +76,18 @@ def _verdict(trial: Trial) -> str:
     return trial.excess or ("misses" if trial.result.validation else "did not run")
 
 
-def _lead(winner: Winner, trials: Trials) -> dict[str, str]:
+def _lead(winner: Winner, trials: Trials) -> str:
     own = winner.trial
     others = [t for t in trials.done.values() if t.passed and t.candidate != own.candidate]
     if not (other := min(others, key=lambda trial: trial.score, default=None)):
-        return {"lead": "no other trial passed"}
+        return "no other trial passed"
     assert other.timing and own.timing
     name = other.candidate.name
     if slower(other.timing, own.timing):
-        text = f"{other.score / own.score:.2f} times as fast as the next best: {name}"
-    elif slower(own.timing, other.timing):
-        text = f"slower than the next best ({name}), which the held-out samples did not verify"
-    else:
-        text = f"tied with the next best ({name}), and a tie goes to the more accurate"
-    return {"lead": text}
+        return f"{other.score / own.score:.2f} times as fast as the next best: {name}"
+    if slower(own.timing, other.timing):
+        return f"slower than the next best ({name}), which the held-out samples did not verify"
+    return f"tied with the next best ({name}), and a tie goes to the more accurate"
 
 
 def question(model: Model, budget: Mapping[str, Any], objective: Objective) -> dict[str, str]:
@@ -127,8 +128,11 @@ def write_report(trials: Trials, winner: Winner | None, asked: Mapping[str, str]
         replace(row, best=row.name == best, verdict=_verdict(named[row.name]))
         for row in rank_by_score({name: results[name] for name in named}, scores)
     ]
-    facts = winner.facts | _lead(winner, trials) if winner else None
-    report_files.write(trials.folder, rows, "Tuning", (), facts, failure, asked)
+    search = Search(asked, failure=failure)
+    if winner:
+        lead = _lead(winner, trials)
+        search = Search(asked, winner.facts | {"lead": lead}, (lead, winner.verdict))
+    report_files.write(trials.folder, rows, "Tuning", search=search)
 
 
 def describe(winner: Winner, trials: Trials, objective: str, context: Context) -> Description:
@@ -146,4 +150,4 @@ def describe(winner: Winner, trials: Trials, objective: str, context: Context) -
         "report": str(context.folder / report_files.REPORT),
         "to build it directly": f"config={context.folder / WINNER}",
     }
-    return Description(facts | winner.facts | _lead(winner, trials) | where)
+    return Description(facts | winner.facts | {"lead": _lead(winner, trials)} | where)
