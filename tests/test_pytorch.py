@@ -495,3 +495,23 @@ def test_a_length_as_a_key_and_a_mask_on_booleans_still_trace(in_this_process):
     body = "(k := x > 0, k.__setitem__(x > 1, False))[0] * self.fc(x) * {1: 2.0}[len(x)]"
     Path("net.py").write_text(NET.replace("{}", body))
     assert run("model=net.make", CPU, "+dims.batch=1").status == "verified"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["Bart", "T5"])
+def test_a_classifier_that_reads_the_last_end_token(transformers, in_this_process, family):
+    _, tokenizer = bert(transformers, folder="nli")
+    own = {"encoder_layers": 1, "decoder_layers": 1, "init_std": 0.3, "max_position_embeddings": 24}
+    own = own if family == "Bart" else {"num_layers": 1, "d_kv": 4, "d_ff": 16}
+    ids = {"pad_token_id": 0, "eos_token_id": 3, "decoder_start_token_id": 2}
+    config = getattr(transformers, f"{family}Config")(vocab_size=14, d_model=16, **own, **ids)
+    model = getattr(transformers, f"{family}ForSequenceClassification")(config).eval()
+    model.save_pretrained("nli")
+    pairs = [("the cat sat on a mat", "a dog"), ("the dog", "ran"), ("a cat ran", "far")]
+    Path("pairs.csv").write_text("text,text_pair\n" + "\n".join(map(",".join, pairs)))
+    result = run("model=nli", "data=pairs.csv", CPU)
+    assert result.status == "verified"
+    tokens = tokenizer(pairs, padding=True, return_token_type_ids=False, return_tensors="pt")
+    with trtflow.load(result.folder) as engine, torch.no_grad():
+        got = engine({name: each.numpy() for name, each in tokens.items()})["logits"]
+        np.testing.assert_allclose(got, model(**tokens).logits, atol=1e-4)

@@ -11,7 +11,7 @@ import transformers
 from trtflow.artifacts import Tensor
 from trtflow.config.settings import PyTorch
 from trtflow.samples.files.processors import cannot_load, default_prompt, settings_in, token_inputs
-from trtflow.sources.pytorch.program import Program
+from trtflow.sources.pytorch.program import Program, inference, same
 from trtflow.system import extras
 from trtflow.system.errors import TrtflowError, listed, unknown
 
@@ -35,6 +35,8 @@ def program_of(folder: Path, options: PyTorch, inputs: Sequence[Tensor]) -> Prog
     inputs = inputs or _usual_inputs(model)
     if hasattr(model, "get_text_features") and hasattr(model, "get_image_features"):
         return _refuse_if_used(missing, whole, _tower(model, inputs))
+    if model.config.is_encoder_decoder and hasattr(model, "classification_head"):
+        return _refuse_if_used(missing, whole, _end_token_classifier(model, inputs))
     takes = inspect.signature(model.forward).parameters
     inputs = [tensor for tensor in inputs if tensor.name in takes]
     if not inputs:
@@ -66,6 +68,27 @@ def _tower(model: Any, inputs: Sequence[Tensor]) -> Program:
         f"The engine is {type(model).__name__}'s get_{medium}_features. `data` chooses the tower."
     )
     return _program(model, call, [tensor for tensor in inputs if tensor.name in takes], note)
+
+
+def _end_token_classifier(model: Any, inputs: Sequence[Tensor]) -> Program:
+    """BART's and T5's read the last end token. Their own way to find it gives sizes that values decide."""
+
+    def call(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        ids = tensors["input_ids"]
+        if hasattr(model, "_shift_right"):  # BART's base model does this itself
+            tensors = tensors | {"decoder_input_ids": model._shift_right(ids)}
+        states = model.base_model(**tensors, use_cache=False)[0]
+        ends = torch.where(ids == model.config.eos_token_id, torch.arange(ids.shape[1]), 0)
+        last = ends.amax(1)[:, None, None].expand(-1, 1, states.shape[-1])
+        return {"logits": model.classification_head(states.gather(1, last)[:, 0])}
+
+    taken = [tensor for tensor in inputs if tensor.name in ("input_ids", "attention_mask")]
+    end = model.config.eos_token_id
+    example = {"input_ids": torch.tensor([[end + 1, end, end + 2, end, end + 3]])}
+    with inference():
+        if not same(call(example)["logits"], model(**example).logits):
+            raise TrtflowError(f"{type(model).__name__} does not classify by its last end token.")
+    return _program(model, call, taken)
 
 
 def _load(
