@@ -151,3 +151,8 @@ def test_an_input_shorter_than_a_filter_gets_a_size_that_fits():
 
 def test_a_name_that_pytorch_gives_a_dimension_and_hydra_can_not_read():
     assert "can't be a key" in refused(graphs.dense(), "+dims.input.1_dynamic_axes_1=2")
+
+
+def test_an_opset_that_no_runtime_reads_is_pointed_to_the_converter():
+    text = "(float[2,16] x) => (float[2,16] y) { y = Add<broadcast=1>(x, b) }"
+    assert "onnx.version_converter" in refused(graphs.write(text, opset=6, b=noise(16)))

@@ -256,3 +256,16 @@ def test_an_fp32_engines_error_is_laid_to_tf32_only_if_that_can_cause_it():
         "model=m.onnx", CPU[0], "pipeline=build", f"+stages.blame._target_={__name__}.blame"
     )
     assert result.description.facts == {"0.01": "tf32", "0.5": "library"}
+
+
+def trace_renamed(model: Model, context: Context) -> Description:
+    found = tracing.trace(model.path, Path("built.onnx"), {"x": noise(4, 16)}, None, context)
+    return Description({each.node: each.operator for each in found.suspects})
+
+
+def test_a_node_that_only_moves_values_is_not_blamed_for_one_that_was_rewritten():
+    text = "(float[4,16] x) => (float[16,4] y) {{ {0} = MatMul(x, w)\n y = Transpose({0}) }}"
+    graphs.write(text.format("other"), "built.onnx", w=noise(16, 16) * np.float32(1.1))
+    model = graphs.write(text.format("h"), w=noise(16, 16))
+    stage = f"+stages.blame._target_={__name__}.trace_renamed"
+    assert run(model, CPU[0], "pipeline=build", stage).description.facts == {"to_h": "MatMul"}

@@ -13,6 +13,7 @@ from trtflow.artifacts import Cause, Context, Conversion, NodeError, OutputError
 from trtflow.config.precisions import FP32
 from trtflow.graph import io, taps
 from trtflow.graph.cached import facts_of
+from trtflow.graph.nodes import moves
 from trtflow.graph.rounding import with_rounding
 from trtflow.graph.session import Session
 from trtflow.measure.errors import Tally
@@ -117,14 +118,26 @@ def _node_errors(
             error, given = max(_error(*pair) for pair in pairs), state[0]
             added = math.sqrt(max(error**2 - given**2, 0))  # independent errors add as squares
             # Without a cause of its own, a node magnifies what its inputs came with.
-            state = (error, _own_cause(str(node.name), pairs, quantized) or state[1])
+            maker = _maker(node, right_taps)
+            state = (error, _own_cause(str(maker.name), pairs, quantized) or state[1])
             lost = _divides_by_lost_values(node, got_taps, right_taps)
             if state[1] == "overflow" and given < 1 and lost in found:
                 state = (error, "underflow")
                 found[lost] = replace(found[lost], added=added, cause="underflow")
-            found[node] = NodeError(str(node.name), node.op_type, error, added, state[1])
+            if maker not in found or added > found[maker].added:
+                found[maker] = NodeError(str(maker.name), maker.op_type, error, added, state[1])
         states |= dict.fromkeys(names, state)
     return tuple(found.values())
+
+
+def _maker(node: ir.Node, compared: Collection[str]) -> ir.Node:
+    """The node that computed what this one only moves, if a rewrite hid that node's result."""
+    while node.inputs and moves(node, 0) and node.op_type != "Concat":
+        source = node.inputs[0]
+        if source is None or source.name in compared or not (producer := source.producer()):
+            break
+        node = producer
+    return node
 
 
 def _divides_by_lost_values(

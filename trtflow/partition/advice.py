@@ -14,6 +14,7 @@ from trtflow.graph.facts import WEIGHTED
 from trtflow.graph.profiles import dims_override
 from trtflow.system.errors import CannotRun, OutOfResources, TrtflowError, listed
 
+_FIRST_OPSET = 7  # that ONNX Runtime has kernels for
 _QUANTIZED = re.compile(r"Quantize|^QLinear|^Q[A-Z][a-z]|Integer|NBits")
 _REQUANTIZE = (
     "It is quantized in a form that is for ONNX Runtime. Give the model as it was before that,"
@@ -42,6 +43,7 @@ def obstacle_to_partitioning(
     path: Path, refusals: Sequence[Refusal], backend: Backend, context: Context, *, converted: bool
 ) -> str | None:
     """Cutting a graph starts with running all of it on ONNX Runtime."""
+    from trtflow.graph import io
     from trtflow.graph.session import Session
 
     precision = precision_named(facts_of(path, context).precision)
@@ -51,6 +53,11 @@ def obstacle_to_partitioning(
     try:
         Session(path, optimize=False)
     except CannotRun as error:
+        if (opset := io.read(path).opset_imports.get("", _FIRST_OPSET)) < _FIRST_OPSET:
+            return (
+                f"Opset {opset} is too old for ONNX Runtime as well. Export the model with a later"
+                " one, or convert it with onnx.version_converter, which may need fixed sizes."
+            )
         if "not a registered function/op" not in str(error) and "No Op registered" not in str(
             error
         ):
