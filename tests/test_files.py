@@ -14,6 +14,7 @@ from conftest import RIGHT, refused, run
 from trtflow.config.settings import Preprocess
 from trtflow.records.manifest import read_manifest
 from trtflow.samples.files.choosing import evenly
+from trtflow.samples.files.reading import as_column
 from trtflow.samples.files.tables import choose_texts
 from trtflow.system.errors import TrtflowError
 
@@ -73,6 +74,53 @@ def test_images_as_people_keep_them():
     assert len(seen) == 7 and result.status == "verified"
     assert result.notes == ("data: not read, as they are no images of a known kind: notes.txt.",)
     assert read_manifest(result.engine.path).preprocessing.std == (0.25, 0.25, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [(np.uint16, 1), (np.int32, 257), (np.float32, 1), (np.float32, 1 / 255)]
+)
+def test_a_deep_image_is_scaled_by_the_range_of_its_set(dtype, scale):
+    grey = np.asarray(photo("bright.png").convert("L"))
+    Path("photos").mkdir()
+    for name, pixels in (("bright", grey), ("dark", grey // 200)):
+        Image.fromarray(pixels).save(f"photos/{name}.png")
+        Image.fromarray((pixels * float(scale)).astype(dtype)).save(f"photos/{name}.tif")
+    _, seen = samples_of(classifier(), *CPU, "data=photos", *NORMALIZED)
+    for name in ("bright", "dark"):
+        np.testing.assert_array_equal(seen[f"{name}.tif"]["x"], seen[f"{name}.png"]["x"])
+
+
+@pytest.mark.parametrize("values", [np.uint16([0, 4095]), np.float32([-1, 1])])
+def test_images_whose_white_is_unknown_are_refused(values):
+    Path("photos").mkdir()
+    Image.fromarray(np.resize(values, (8, 8))).save("photos/scan.tif")
+    assert "which value is white" in refused(classifier(), *CPU, "data=photos", *NORMALIZED)
+
+
+def test_ink_on_a_transparent_image_is_seen():
+    ink = np.asarray(photo("photos/other.png").convert("L"))
+    Image.fromarray(255 - ink).save("photos/paper.png")
+    Image.fromarray(np.dstack([ink * 0] * 3 + [ink])).save("photos/ink.png")
+    _, seen = samples_of(classifier(), *CPU, "data=photos", *NORMALIZED)
+    np.testing.assert_array_equal(seen["ink.png"]["x"], seen["paper.png"]["x"])
+
+
+def test_what_runs_leave_in_the_folder_of_samples_is_no_sample():
+    photo("a.png")
+    words = [classifier(), *CPU, "data=.", *NORMALIZED]
+    assert run(*words).data == run(*words).data
+    np.save("example.npy", graphs.noise(1, 3, 8, 8))
+    assert "a.png" in str(run(*words).notes)
+
+
+def test_labels_are_the_folders_that_differ_and_are_no_splits():
+    for name in ("a/cat/images/1.png", "a/dog/images/2.png", "b/train/1.png", "b/val/2.png"):
+        photo(name)
+    _, seen = samples_of(classifier(), *CPU, "data=a", *NORMALIZED)
+    assert [each["labels"] for each in seen.values()] == [0, 1]
+    assert "train, val" in refused(
+        classifier(), *CPU, "data=b", *NORMALIZED, "validate.score=accuracy"
+    )
 
 
 def test_an_image_beside_the_class_folders_is_named():
@@ -177,6 +225,10 @@ PAIRS = [("Où; ça?", "Here, now", "1"), ("b b", "c", "0")]
         ("a.csv", '\ufeffQuery; Passage;Label\r\n"Où; ça?";Here, now;1\r\n;;\r\nb b;c;0', PAIRS),
         ("a.csv", 'sep=;\ntext;text_pair;labels\n"Où; ça?";Here, now;1\nb b;c;0\n', PAIRS),
         ("a.tsv", 'sentence\tlabel\n"Yes," he said\t1\n', [('"Yes," he said', "1")]),
+        ("a.tsv", 'label\ttext\n1\t"a ""b""\nc"\n0\td\n', [('a "b"\nc', "1"), ("d", "0")]),
+        ("a.tsv", 'text\tlabel\n"a\t1\nb"\t0\n', [('"a', "1"), ('b"', "0")]),
+        ("a.csv", "text,document\na b,7.pdf\n", [("a b", "7.pdf")]),
+        ("a.jsonl", '{"text": "a", "label": null}', [("a", "")]),
         ("a.csv", "id,review\nA7,a good film\n", [("a good film", "A7")]),
         ("a.csv", 'text\n"two\r\nlines"\nsemi;colon\n', [("two\nlines",), ("semi;colon",)]),
         (
@@ -190,6 +242,15 @@ def test_texts_as_people_save_them(name, content, right):
     assert texts(name, content) == right
 
 
+def test_a_column_without_words_is_not_half_of_a_pair():
+    Path("a.csv").write_text("question,answer\nis it so,1\n")
+    assert choose_texts(Path("a.csv"), Preprocess(), 0).items[0].content == ("is it so",)
+
+
+def test_true_and_false_are_labels():
+    assert as_column(["True", "false", "TRUE"]).tolist() == [1, 0, 1]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
@@ -197,6 +258,9 @@ def test_texts_as_people_save_them(name, content, right):
         ("a.txt", "a".encode("utf-16-le"), "UTF-8"),
         ("a.txt", "\n\n", "holds no text"),
         ("a.csv", "The train leaves at nine.,1\nIt is late.,0\n", "must name its columns"),
+        ("a.csv", "good film,1\nbad film,0\n", "must name its columns"),
+        ("a.csv", "tweet,label,query\na b,1,NO_QUERY\n", "preprocess.columns"),
+        ("a.csv", "query,body,label\na b,c d,1\n", "preprocess.columns"),
         ("a.csv", "title,body\na b,c d\n", "preprocess.columns"),
         ("a.csv", "text,label\nyes, and no,1\n", "line 2 has 3 cells"),
         ("a.csv", 'text,label\n"open,1\nnext,0\n', "quotes"),

@@ -515,3 +515,15 @@ def test_a_classifier_that_reads_the_last_end_token(transformers, in_this_proces
     with trtflow.load(result.folder) as engine, torch.no_grad():
         got = engine({name: each.numpy() for name, each in tokens.items()})["logits"]
         np.testing.assert_allclose(got, model(**tokens).logits, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_texts_whose_labels_alternate_are_held_out_evenly(transformers, in_this_process):
+    bert(transformers, "BertForSequenceClassification")
+    Path("t.csv").write_text("text,label\n" + "the cat,0\nthe dog,1\n" * 8)
+    Path("mine.py").write_text(
+        "seen = set()\ndef f(outputs, samples):\n    seen.update(samples['labels'].tolist())\n"
+        "    return (outputs['logits'].argmax(1) == outputs['logits'][0].argmax()).mean() + outputs['logits'].std()"
+    )
+    run("model=bert", "data=t.csv", CPU, "data_part=holdout", "validate.score=mine.f")
+    assert importlib.import_module("mine").seen == {0, 1}

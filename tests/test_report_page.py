@@ -304,3 +304,8 @@ def test_a_bounded_score_is_charted_beside_the_error(show):
     drawn = page.locator("#drops").inner_html()
     assert "drops by 0.05, of 0.01 allowed" in drawn and "drops by -0.01" in drawn
     assert not show(sweep()).locator("#drops").count()
+
+
+def test_notes_on_the_samples_are_shown(show):
+    page = show({"a": replace(timed(0, point(1)), notes=("data: 5 of the 9 images are used",))})
+    assert "5 of the 9" in page.locator("#warnings").inner_text()

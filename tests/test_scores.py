@@ -391,3 +391,22 @@ def test_a_users_score_gets_labels_of_digits_as_text():
     words, x = labelled(20), noise(20, 2)
     np.savez("d.npz", x=x, labels=np.where(x.argmax(1), "01", "1"))
     assert run(*words, "validate.score=mine.f").validation.scores[0].reference == 1
+
+
+@pytest.mark.parametrize("answered", [0.0, 0.1])
+def test_labels_that_an_imbalanced_set_gets_right_by_chance_are_doubted(answered):
+    labels, given = np.random.default_rng(0).random((2, 2000)) < [[0.1], [answered]]
+    assert "chance" in answers({"y": np.eye(2)[given * 1]}, {"labels": labels}).doubt
+
+
+def test_a_large_class_that_is_often_taken_for_a_right_one_is_no_other_order():
+    labels = np.repeat([0, 0, 1, 2], [320, 400, 140, 140])
+    given = np.repeat([0, 1, 1, 2], [320, 400, 140, 140])
+    assert answers({"y": np.eye(3)[given]}, {"labels": labels}).doubt is None
+
+
+def test_arrays_whose_order_would_hide_a_class_from_the_score_are_refused():
+    words, labels = labelled(200), np.arange(200) % 4 == 0
+    np.savez("d.npz", x=np.eye(2, dtype="f")[labels * 1] + noise(200, 1), labels=labels * 1)
+    assert run(*words, *BOUND).status == "verified"
+    assert "Shuffle" in refused(*words, *BOUND, "precision=int8")

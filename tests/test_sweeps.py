@@ -125,6 +125,8 @@ def test_one_failure_costs_one_variant(server):
         "failed",
     ]
     assert not list(only_sweep().glob("[12]/model.onnx"))
+    table = (only_sweep() / "results.csv").read_text()
+    assert all(result.mlflow.run_id in table for result in results)
     assert sum(bool(result.mlflow.model_uri) for result in results) == 1
     client, parent = MlflowClient(server), (only_sweep() / ".mlflow-run").read_text()
     found = {child.info.run_name: child.info.status for child in children(client, parent)}

@@ -258,3 +258,16 @@ def test_loading_from_a_store_that_was_deleted_and_made_again():
             trtflow.load("models:/again")
         shutil.rmtree("outputs")
     assert not Path("mlflow.db").exists()
+
+
+def test_only_the_samples_of_a_folder_are_uploaded(made_store):
+    made_store("outputs/mlflow.db")
+    for folder in ("data", "elsewhere"):
+        Path(folder).mkdir()
+    np.savez("elsewhere/d.npz", x=noise(4, 32))
+    Path("data/linked").symlink_to(Path("elsewhere").absolute())
+    for name in (".env", "patients.xlsx"):
+        Path("data", name).write_text("private")
+    run(ON, RUNS_HERE, graphs.dense(), "+dims.batch=2", "data=data", "tracking.log_data=true")
+    (stored,) = Path("outputs/mlartifacts").glob("**/data/data")
+    assert [path.name for path in stored.rglob("*")] == ["linked", "d.npz"]

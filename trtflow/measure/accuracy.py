@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trtflow.samples.cases import Cases
+from trtflow.samples.cases import ROLES, Cases
 from trtflow.samples.files.reading import as_column
 from trtflow.samples.records import LABELS, Arrays
 from trtflow.system.errors import TrtflowError, listed
@@ -16,6 +16,7 @@ from trtflow.system.errors import TrtflowError, listed
 _IGNORED = -100  # PyTorch's label for what does not count
 _ABOVE_CHANCE = 0.1  # of the way from chance to no mistake
 _FEWEST_PAIRS = 20
+_FEWEST_TO_MISS = 40  # a shuffled set hides so large a class once in 100,000 times
 _OWN_SCORE = " For another task, write a score:  validate.score=module.function"
 
 
@@ -47,8 +48,11 @@ class Answers:
         cells, counts = np.unique(own * len(ids) + answered, return_counts=True)
         labels, given = np.divmod(cells, len(ids))
         # Pairs of samples with one label agree on a wrong answer far less often than on the right one.
-        pairs, is_wrong, sizes = counts * (counts - 1.0), labels != given, np.bincount(own)
-        usual = max(pairs[~is_wrong].sum(), (sizes * (sizes - 1.0)).sum() / 4, _FEWEST_PAIRS)
+        pairs, sizes = counts * (counts - 1.0), np.bincount(own, minlength=len(ids))
+        is_right = labels == given
+        # A class that most of its own samples get is in its place, whichever others get it too.
+        is_wrong = ~is_right & ~np.isin(given, given[is_right & (2 * counts > sizes[labels])])
+        usual = max(pairs[is_right].sum(), (sizes * (sizes - 1.0)).sum() / 4, _FEWEST_PAIRS)
         if pairs[is_wrong].sum() > usual:
             at = int((counts * is_wrong).argmax())
             return (
@@ -57,9 +61,12 @@ class Answers:
             )
         classes = self.classes or max(len(ids), 2)
         chance = 1 / classes
+        if np.count_nonzero(sizes) > 1:  # common labels meet common answers more often than that
+            meetings = int(sizes @ np.bincount(answered, minlength=len(ids)))
+            chance = max(chance, meetings / len(own) ** 2)
         luck = 3 * math.sqrt(chance * (1 - chance) / max(len(own), 1))
         if self.accuracy < chance + min(luck, _ABOVE_CHANCE * (1 - chance)):
-            return f"that is hardly above chance, for {classes} classes"
+            return f"that is hardly above chance, which gives {chance:.2g}"
         return None
 
 
@@ -134,6 +141,21 @@ def require_labels(cases: Cases) -> None:
             raise TrtflowError(
                 f"accuracy: {sample} has the label {label}, but the classes are numbered from 0{last}."
             )
+
+
+def require_every_class(cases: Cases, roles: tuple[str, ...]) -> None:
+    """Samples take their roles in turn, so labels that alternate could keep a class from a score."""
+    columns = (np.ravel(record.columns.get(LABELS, ())) for record in cases.records())
+    labels = np.concatenate(list(columns)).astype(str)
+    if len(labels) != cases.count():
+        return
+    scored = labels[np.isin(np.resize(ROLES, len(labels)), roles)]
+    names, counts = np.unique(labels, return_counts=True)
+    if unseen := sorted({*names[counts >= _FEWEST_TO_MISS]} - {*scored}):
+        raise TrtflowError(
+            f"data: the labels repeat every few rows, so no sample that is scored has {listed(unseen)}."
+            " Those are the second or third of every four.\n  Shuffle the samples, or sort them by label."
+        )
 
 
 def _answers(name: str, values: np.ndarray, labels: np.ndarray) -> Answers:

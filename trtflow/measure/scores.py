@@ -139,7 +139,8 @@ class Scores:
         if doubt and most is not None:
             raise TrtflowError(
                 f"the model's own accuracy is {reference:.3g}, so a drop in it judges nothing: {doubt}."
-                "\n  Check the labels. For those of files, preprocess.classes gives the model's order."
+                "\n  Check the labels and the preprocessing."
+                " For the labels of files, preprocess.classes gives the model's order."
             )
         sees = () if doubt else self._probe(name, right, reference, every)
         value = self._score_or_nan(name, got, every)

@@ -67,6 +67,8 @@ class SweepView:
             if row.result.error:
                 out.print(f"\nfailed: {row.name}\n  {row.result.error}", style="red")
         out.print()
+        for note in dict.fromkeys(note for row in rows for note in row.result.notes):
+            out.print(note)
         for row in rows:
             if row.best and row.result.engine:
                 out.print(f"best:    {row.name}\nengine:  {row.result.engine.path}", style="green")

@@ -42,7 +42,7 @@ def render(
             groups.setdefault(row.group, []).append(row)
     warned: dict[str, list[str]] = {}
     for row in rows:
-        for warning in dict.fromkeys(row.result.warnings):
+        for warning in dict.fromkeys((*row.result.warnings, *row.result.notes)):
             warned.setdefault(warning, []).append(row.name)
     commands = [result.overrides for result in results if result.overrides]
     shared = (

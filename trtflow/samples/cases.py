@@ -256,6 +256,7 @@ class Cases:
                 shapes = spell_shapes(self.shapes_of(record.inputs))
                 raise TrtflowError(
                     f"data: no profile holds {record.label}: {shapes}{self.profiles.listing}"
+                    "\n  Widen the range, or leave that sample out."
                 )
 
     def _regrouped(

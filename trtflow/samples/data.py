@@ -3,7 +3,6 @@
 import difflib
 import re
 import zipfile
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,13 +15,11 @@ from trtflow.flow.digest import digest
 from trtflow.flow.typed import FUNCTION, locate
 from trtflow.samples.files import tables
 from trtflow.samples.files.choosing import ENDINGS, Chosen, choose_files
+from trtflow.samples.files.listing import ARRAYS, list_samples, natural
 from trtflow.samples.files.reading import Reader
 from trtflow.samples.records import LABELS, Arrays, Record, is_label, save_arrays
 from trtflow.system import files
 from trtflow.system.errors import TrtflowError, describe, listed
-
-_ARRAYS = (".npz", ".npy")
-_CLUTTER = ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 @dataclass(frozen=True)
@@ -96,37 +93,43 @@ def _open(uri: str, sampling: Sampling, context: Context) -> Data:
     path = Path(uri).expanduser().absolute()
     ending = path.suffix.lower()
     if not path.exists():
-        if not FUNCTION.fullmatch(uri) or ending in (*_ARRAYS, *tables.ENDINGS):
+        if not FUNCTION.fullmatch(uri) or ending in (*ARRAYS, *tables.ENDINGS):
             raise TrtflowError(f"data: there is no file or folder at {path}")
         return _spool(uri, context.cache.new_folder())
     if path.is_file() and ending in tables.ENDINGS:
         chosen = tables.choose_texts(path, sampling.preprocess, sampling.seed)
         if ending == ".txt" and chosen.items[0].content[1:]:  # type: ignore[index]
             context.note("data: each line has a tab, so the lines are read as pairs of texts.")
+        if chosen.read_from:
+            context.note(f"data: the texts are those of {' and '.join(chosen.read_from)}.")
         return _of_chosen(path, chosen, context)
-    if path.is_file() and ending in _ARRAYS:
+    if path.is_file() and ending in ARRAYS:
         context.watch([path])
         return Data(str(path), files.sha256(path), (path,))
-    found = list(_sample_files(path)) if path.is_dir() else [path]
-    if arrays := [each for each in found if each.suffix.lower() in _ARRAYS or each.is_dir()]:
+    found = list_samples(path)
+
+    def note_unread(unread: list[Path], reason: str) -> None:
+        if names := [each.relative_to(path) for each in unread]:
+            context.note(f"data: not read, as {reason}: {listed(names, 3)}.")
+
+    if arrays := found.arrays:
+        note_unread(found.media, f"the folder has arrays, such as {arrays[0].name}")
         context.watch(file for each in arrays for file in files.files_under(each) or [each])
         return Data(str(path), digest(arrays), tuple(arrays))
-    media = Counter(
-        ENDINGS[each.suffix.lower()] for each in found if each.suffix.lower() in ENDINGS
-    )
-    if not media:
+    if not found.media:
+        what = (
+            "holds no .npz, .npy or test_data_set_* folder, and no images or sounds"
+            if path.is_dir()
+            else "is no .npz or .npy, and no image or sound of a known kind"
+        )
         raise TrtflowError(
-            f"data: {path} holds no .npz, .npy or test_data_set_* folder, and no images or sounds."
-            f"\n  Texts come in one file that ends in {listed(tables.ENDINGS)}."
+            f"data: {path} {what}.\n  Texts come in one file that ends in {listed(tables.ENDINGS)}."
         )
-    medium = media.most_common()[0][0]
-    used = [each for each in found if ENDINGS.get(each.suffix.lower()) == medium]
-    if others := sorted({each.relative_to(path) for each in {*found} - {*used}}):
-        context.note(
-            f"data: not read, as they are no {medium}s of a known kind: {listed(others, 3)}."
-        )
+    note_unread(
+        found.others, f"they are no {ENDINGS[found.media[0].suffix.lower()]}s of a known kind"
+    )
     root = path if path.is_dir() else path.parent
-    chosen = choose_files(root, used, sampling.preprocess.max_samples, sampling.seed)
+    chosen = choose_files(root, found.media, sampling.preprocess.max_samples, sampling.seed)
     context.watch(item.content for item in chosen.items if isinstance(item.content, Path))
     return _of_chosen(path, chosen, context)
 
@@ -139,25 +142,6 @@ def _of_chosen(path: Path, chosen: Chosen, context: Context) -> Data:
         )
     samples = [(item.content, item.columns) for item in chosen.items]
     return Data(str(path), digest((samples, chosen.labels)), chosen=chosen)
-
-
-def _sample_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """In subfolders too, but for hidden ones. A folder of ONNX's test data is one sample."""
-    if any(folder.glob("input_*.pb")):
-        yield folder
-        return
-    above = (*above, folder.resolve())
-    for entry in sorted(folder.iterdir(), key=_natural):
-        if entry.name.startswith(".") or entry.name in _CLUTTER:
-            continue
-        if not entry.is_dir():
-            yield entry
-        elif entry.resolve() not in above:  # a link back up
-            yield from _sample_files(entry, above)
-
-
-def _natural(path: Path) -> list[object]:
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)]
 
 
 def _spool(target: str, folder: Path) -> Data:
@@ -240,7 +224,7 @@ def _test_set(folder: Path, kind: str, tensors: Sequence[Tensor]) -> Arrays:
 
     try:
         protos = [
-            onnx.load_tensor(file) for file in sorted(folder.glob(f"{kind}_*.pb"), key=_natural)
+            onnx.load_tensor(file) for file in sorted(folder.glob(f"{kind}_*.pb"), key=natural)
         ]
     except DecodeError as error:
         raise ValueError(error) from None

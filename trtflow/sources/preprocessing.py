@@ -71,8 +71,9 @@ def _for_images(
 ) -> Preprocessing:
     tensor = image_input(model.inputs)
     channels, fixed = tensor.shape[channel_axis(tensor)], image_size(tensor)
-    if asked.size or not found.processor:
-        size = (asked.size * 2)[:2] or fixed
+    size = (asked.size * 2)[:2]
+    if not found.processor or (size and not (found.mean and size == found.size)):
+        size = size or fixed
         if needs_size and not size:
             raise TrtflowError(
                 f'"{tensor.name}" takes images of any size. Give the one to scale them to:  preprocess.size=224'

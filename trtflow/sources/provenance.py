@@ -32,7 +32,13 @@ def recalled(
         settings = replace(settings, seed=record.config.get("seed", 0))
     samples = manifest.check.data if manifest.check else manifest.data
     if samples and not (other_data and settings.data):
-        data = recorded_data(samples, record, settings.data, settings.sourcing, context)
+        try:
+            data = recorded_data(samples, record, settings.data, settings.sourcing, context)
+        except TrtflowError as error:
+            raise TrtflowError(
+                f"{error}\n  A changed file, seed or preprocess.max_samples gives other samples."
+                " To verify on those:  data=PATH recall.other_data=true"
+            ) from None
         settings = replace(settings, data=data)
     model = recorded_model(manifest.model, record, settings.model, settings.sourcing, context)
     return engine, model, settings

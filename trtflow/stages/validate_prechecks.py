@@ -82,13 +82,18 @@ def check_labels(
     *,
     score: tuple[str, ...],
 ) -> None:
-    if ACCURACY in score:
-        from trtflow.measure.accuracy import require_labels
-        from trtflow.samples.cases import cases_for
+    if not score:
+        return
+    from trtflow.measure.accuracy import require_every_class, require_labels
+    from trtflow.samples.cases import cases_for
 
-        require_labels(
-            cases_for(model, network.inputs, profiles, settings.sampling, context, columns=True)
-        )
+    cases = cases_for(model, network.inputs, profiles, settings.sampling, context, columns=True)
+    if ACCURACY in score:
+        require_labels(cases)
+    if context.data_part != "all":
+        require_every_class(cases, ("holdout",))
+    elif precision_named(settings.precision).is_quantized:  # the others calibrate
+        require_every_class(cases, ("check", "holdout"))
 
 
 def check_memory(network: Network, profiles: Profiles) -> None:

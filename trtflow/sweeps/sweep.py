@@ -143,6 +143,8 @@ def _run(
         if not (composer and lookup.results_in(folder)):
             raise
         problems.append(str(error))
+    if batch.to:  # for the variants' run ids in results.csv
+        tracker.wait_for_children(folder)
     rows = rank(lookup.results_in(folder), settings.objective)
     command = shlex.join(["python", "-m", "trtflow", "-m", *map(as_typed, record.overrides)])
     report_files.write(folder, rows, name, [command])

@@ -13,6 +13,7 @@ from trtflow.artifacts import Model
 from trtflow.flow.digest import digest
 from trtflow.records.manifest import kernels_path, manifest_path, read_manifest
 from trtflow.records.result import DERIVED, FILE, SWEEP_FILE, Result, Tracked
+from trtflow.samples.files.listing import list_samples
 from trtflow.sources import mlflow_store
 from trtflow.system import files, worker
 from trtflow.tracking import fields, store
@@ -210,7 +211,14 @@ def _log_data(client: Any, run_id: str, result: Result) -> str | None:
     if path is None or not path.exists():
         return None
     if path.is_dir():
-        store.artifacts(client, run_id).log_artifacts(str(path), f"data/{path.name}")
+        found = list_samples(path)
+        samples = (
+            file
+            for each in found.arrays or found.media
+            for file in files.files_under(each) or [each]
+        )
+        named = {file.relative_to(path).as_posix(): file for file in samples}
+        _log_files(client, run_id, named, f"data/{path.name}", result.folder)
     else:
         store.artifacts(client, run_id).log_artifact(str(path), "data")
     return f"runs:/{run_id}/data/{path.name}"

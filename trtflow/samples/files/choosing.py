@@ -35,6 +35,8 @@ class Chosen:
     total: int
     labels: tuple[str, ...] = ()
     """All that the whole set has."""
+    read_from: tuple[str, ...] = ()
+    """The columns of the texts, if they were picked from among others."""
 
 
 def evenly(total: int, most: int, seed: int) -> list[int]:
@@ -46,15 +48,21 @@ def evenly(total: int, most: int, seed: int) -> list[int]:
 
 
 def choose_files(root: Path, paths: Sequence[Path], most: int, seed: int) -> Chosen:
-    """The name of a file's subfolder is its label."""
-    is_labelled = any(path.parent != root for path in paths)
+    folders = _labels([path.parent.relative_to(root) for path in paths])
+    labels = sorted(set(folders) - {""})
     items = tuple(
         Item(
-            path.relative_to(root).as_posix(),
-            path,
-            {LABELS: path.parent.name if path.parent != root else ""} if is_labelled else {},
+            paths[index].relative_to(root).as_posix(),
+            paths[index],
+            {LABELS: folders[index]} if labels else {},
         )
-        for path in (paths[index] for index in evenly(len(paths), most, seed))
+        for index in evenly(len(paths), most, seed)
     )
-    labels = sorted({path.parent.name for path in paths if path.parent != root})
     return Chosen(ENDINGS[paths[0].suffix.lower()], items, len(paths), tuple(labels))
+
+
+def _labels(folders: list[Path]) -> list[str]:
+    """Their own names; or where those are all one, as in cat/images, the nearest that differ."""
+    while len(set(folders)) > 1 and len({folder.name for folder in folders}) == 1:
+        folders = [folder.parent for folder in folders]
+    return [folder.name for folder in folders]

@@ -31,14 +31,17 @@ class Decoded:
 
 def decode(paths: Sequence[Path], model: Model, folder: Path) -> Decoded:
     """Samples of one shape share a file."""
+    from trtflow.samples.files.pixels import open_image, white_of
+
     assert model.preprocessing is not None
     how, library = model.preprocessing, None
+    white = white_of(paths) if how.medium == "image" else None
     if model.processor and not how.crops:
         library = processors.load(model.processor.folder, how.medium, model.processor.trusts_code)
 
     def read(path: Path) -> tuple[Arrays, bool]:
         try:
-            sample: Any = _open_image(path) if how.medium == "image" else _open_sound(path, how)
+            sample: Any = open_image(path, white) if white else _open_sound(path, how)
         except Exception as error:
             raise TrtflowError(f"data: {path} is damaged: {describe(error)}") from None
         is_cut = isinstance(sample, np.ndarray) and len(sample) > (how.max_length or np.inf)
@@ -72,16 +75,6 @@ def decode(paths: Sequence[Path], model: Model, folder: Path) -> Decoded:
                 size = 0
     flush()
     return Decoded(batches, cut)
-
-
-def _open_image(path: Path) -> "Image":
-    from PIL import Image, ImageOps
-
-    with Image.open(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
-            image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
-        return image.convert("RGB")
 
 
 def _open_sound(path: Path, how: Preprocessing) -> np.ndarray:

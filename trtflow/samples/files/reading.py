@@ -17,6 +17,9 @@ from trtflow.samples.records import LABELS, Arrays, Record
 from trtflow.system import extras
 from trtflow.system.errors import TrtflowError, listed
 
+_SPLITS = ("train", "val", "valid", "validation", "dev", "test")
+_TRUTHS = {"false": "0", "true": "1"}
+
 
 class Reader:
     def __init__(self, chosen: Chosen, sha256: str, model: Model, context: Context) -> None:
@@ -40,6 +43,8 @@ class Reader:
     def _batches(self, profiles: Profiles) -> Iterator[tuple[list[Item], Arrays]]:
         items = self._chosen.items
         if self._chosen.medium == "text":
+            # Samples take their roles in turn, so labels that alternate would each get one role.
+            items = tuple(sorted(items, key=lambda item: str(item.columns.get(LABELS))))
             yield from self._tokens(profiles).batches(items)
             return
         for file, numbers in self._decoded().batches.items():
@@ -86,7 +91,7 @@ def _class_numbers(labels: Sequence[str], model: Model, context: Context) -> dic
     classes = model.classes
 
     def plain(name: str) -> str:
-        return " ".join(name.casefold().replace("_", " ").split())
+        return " ".join(name.casefold().removesuffix(".0").replace("_", " ").split())
 
     numbers: dict[str, set[int]] = {}
     for number, name in enumerate(classes):
@@ -98,7 +103,8 @@ def _class_numbers(labels: Sequence[str], model: Model, context: Context) -> dic
     is_complete = model.outputs[0].shape[-1:] == (len(labels),)
     is_nameless = all(re.fullmatch(r"LABEL_\d+", name) for name in classes)
     are_ids = all(re.fullmatch(r"n\d{8}", label) for label in labels)
-    if is_numeric or not (is_complete and (is_nameless or are_ids)):
+    are_splits = all(label.lower() in _SPLITS for label in labels)
+    if is_numeric or are_splits or not (is_complete and (is_nameless or are_ids)):
         return {}
     numbered = listed((f"{label} is {at}" for at, label in enumerate(labels)), 5)
     context.note(f"data: the labels are numbered in sorted order: {numbered}.")
@@ -116,6 +122,8 @@ def _columns(chosen: Chosen, class_numbers: dict[str, int]) -> Arrays:
 def as_column(values: list[Any]) -> np.ndarray:
     """Numbers where every value is one, since a CSV and a folder's name have only text."""
     texts = [str(int(value) if isinstance(value, bool) else value) for value in values]
+    if all(text.lower() in _TRUTHS for text in texts):
+        texts = [_TRUTHS[text.lower()] for text in texts]
     for kind in (np.int64, np.float64):
         with suppress(ValueError, OverflowError):
             return np.array(texts, kind)

@@ -16,8 +16,8 @@ from trtflow.system.errors import TrtflowError, listed, unknown
 ENDINGS = (".txt", ".csv", ".tsv", ".jsonl")
 Row = dict[str, Any]
 _FIRST = r"text|sentence|query|question|premise|(text|sentence|question)_?[1a]"
-_SECOND = r"text_pair|passage|document|context|answer|hypothesis|(text|sentence|question)_?[2b]"
-_HEADING = re.compile(r"[\w#:-]*( [\w-]+)?")
+_SECOND = r"text_pair|passage|doc|document|context|answer|hypothesis|(text|sentence|question)_?[2b]"
+_HEADING = re.compile(r"(?!-?\d+$)[\w#:-]*( [\w-]+)?")
 _LONGEST_CELL = 2**24
 
 
@@ -36,7 +36,9 @@ def choose_texts(path: Path, asked: Preprocess, seed: int) -> Chosen:
     wanted = set(evenly(total, asked.max_samples, seed))
     every = _items(path, columns, split=has_only_pairs)
     items = tuple(item for index, item in enumerate(every) if index in wanted)
-    return Chosen("text", items, total, tuple(sorted(str(each) for each in labels - {None, ""})))
+    names = tuple(sorted(str(each) for each in labels - {None, ""}))
+    was_picked = not asked.columns and any(name != LABELS for name in items[0].columns)
+    return Chosen("text", items, total, names, tuple(columns) if was_picked else ())
 
 
 def _items(path: Path, columns: Sequence[str], *, split: bool = False) -> Iterator[Item]:
@@ -59,6 +61,8 @@ def _plain(value: Any) -> Any:
     """A list or an object of a .jsonl stays JSON, since a column is one array."""
     if isinstance(value, list | dict):
         return json.dumps(value)
+    if value is None:
+        return ""
     return value.strip() if isinstance(value, str) else value
 
 
@@ -98,12 +102,13 @@ def _cells(file: TextIO) -> Iterator[tuple[int, Row]]:
     separator = max("\t;,", key=header.count)
     if named := re.fullmatch(r"sep=(.)\s*", header):  # Excel's own first line
         separator = named[1]
+    is_tsv = str(file.name).lower().endswith(".tsv")
+    has_quoting = not is_tsv or header.startswith('"') or _is_quoted_tsv(file)
     file.seek(0)
-    is_tsv = str(file.name).lower().endswith(".tsv")  # where a quote is only a character
     reader = csv.reader(
         file,
         delimiter="\t" if is_tsv else separator,
-        quoting=csv.QUOTE_NONE if is_tsv and not header.startswith('"') else csv.QUOTE_MINIMAL,
+        quoting=csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE,
         skipinitialspace=True,
         strict=True,
     )
@@ -126,6 +131,17 @@ def _cells(file: TextIO) -> Iterator[tuple[int, Row]]:
         raise ValueError(f"line {reader.line_num}: {error}. Check its quotes.") from None
 
 
+def _is_quoted_tsv(file: TextIO) -> bool:
+    """As pandas and Excel write one. In others, a quote is only a character."""
+    file.seek(0)
+    cells = itertools.chain.from_iterable(csv.reader(file, delimiter="\t", strict=True))
+    try:
+        # A cell with both is several rows, between two quotes that have nothing to do with each other.
+        return not any("\t" in cell and "\n" in cell for cell in cells)
+    except csv.Error:
+        return False
+
+
 def _text_columns(path: Path, rows: Sequence[Row], asked: Sequence[str]) -> list[str]:
     names = list(rows[0])
     for name in (name for name in asked if name not in names):
@@ -136,14 +152,20 @@ def _text_columns(path: Path, rows: Sequence[Row], asked: Sequence[str]) -> list
         [name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)]
         for pattern in (_FIRST, _SECOND)
     )
+    worded = [name for name in names if not is_label(name) and _has_words(rows, name)]
     if len(first) == 1 and len(second) <= 1:
-        return first + second
-    if path.suffix.lower() != ".jsonl" and not all(map(_HEADING.fullmatch, names)):
+        if first[0] in worded:
+            second = [name for name in second if name in worded]
+        # The other half of a pair may have any name.
+        is_whole = second or first[0].lower() in ("text", "sentence")
+        if is_whole or worded in ([], first):
+            return first + second
+        worded = list(dict.fromkeys(first + worded))
+    elif path.suffix.lower() != ".jsonl" and not all(map(_HEADING.fullmatch, names)):
         raise TrtflowError(
             f"data: the first row of {path} must name its columns, as in  text,labels\n"
             "  A file with one text a line and no header ends in .txt."
         )
-    worded = [name for name in names if not is_label(name) and _has_words(rows, name)]
     if len(worded) != 1:
         example = json.dumps(worded[:1] or names[:1], ensure_ascii=False)
         raise TrtflowError(
