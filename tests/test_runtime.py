@@ -48,7 +48,7 @@ def test_wrong_calls_raise_and_the_next_one_is_right(build):
         x = noise(4, 32)
         for inputs, message in [
             ({"x": noise(9, 32)}, "1x32 to 8x32"),
-            ({"x": noise(32)}, "outside"),
+            ({"x": noise(32)}, "takes 2 axes"),
             ({"X": x}, 'Did you mean "x"'),
             ({"x": x, "more": x}, "more"),
             ({}, "missing input: x"),

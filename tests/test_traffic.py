@@ -3,12 +3,14 @@
 import asyncio
 import gc
 import json
+import pickle
 import subprocess
 import sys
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -335,3 +337,33 @@ def test_a_call_that_compiles_holds_up_no_other():
             assert all(is_right(got, x) for got in pool.map(engine, [x] * 200, timeout=20))
             assert not any(future.done() for future in new)
         assert is_right(new[0].result(30), noise(3, 32))
+
+
+def test_an_interrupt_at_any_function_call_costs_no_lane():
+    path = run("pipeline=build", "backend=onnxruntime", graphs.dense(), RANGE).engine.path
+    with trtflow.load(path) as engine:
+        x, lanes = noise(1, 32), engine._lanes._free
+        engine(x)
+        for moment in range(200):
+            countdown = iter(range(moment, -99, -1))
+
+            def interrupt(frame, event, _, countdown=countdown):
+                if event in ("call", "c_return") and next(countdown, None) == 0:
+                    raise KeyboardInterrupt
+
+            with suppress(KeyboardInterrupt):
+                sys.setprofile(interrupt)
+                engine(x)
+                sys.setprofile(None)
+            assert engine._lanes._free == lanes
+
+
+def test_usual_mistakes_with_an_engine_are_named():
+    path = run("pipeline=build", "backend=onnxruntime", graphs.dense(), RANGE).engine.path
+    with trtflow.load(path) as engine:
+        with pytest.raises(trtflow.TrtflowError, match="but the engine takes 2 axes"):
+            engine(noise(32))
+        with pytest.raises(trtflow.TrtflowError, match="asarray"):
+            engine([[0.1] * 32])
+        with pytest.raises(TypeError, match="in each process"):
+            pickle.dumps(engine)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_e4m3fn)
 import numpy as np
@@ -226,6 +226,9 @@ class LoadedEngine(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an engine can't be pickled or copied. Call trtflow.load in each process.")
+
     def __repr__(self) -> str:
         inputs, outputs = (
             ", ".join(f"{each.name}: {each.dtype}{each.spelled}" for each in tensors)
@@ -272,6 +275,12 @@ class LoadedEngine(ABC):
         allowed = range(len(self.profiles)) if asked is None else [asked]
         fitting = [index for index in allowed if self.profiles[index].holds(named)]
         if not fitting:
+            for each in (t for t in self.inputs if not t.is_shape_tensor):
+                if len(named[each.name]) != len(each.shape):
+                    raise InputError(
+                        f'"{each.name}" has the shape {list(named[each.name])}, but the engine takes'
+                        f" {len(each.shape)} axes: {each.spelled}."
+                    )
             given = ", ".join(f"{name} {spell(shape)}" for name, shape in named.items())
             ranges = "".join(f"\n  profile {i}: {self.profiles[i]}" for i in allowed)
             raise InputError(f"{given} is outside the engine's range.{ranges}")
@@ -344,9 +353,11 @@ def _converted(tensor: Tensor, value: Any) -> np.ndarray | GpuArray:
     if isinstance(value, int | list | tuple) and given.kind == "i" and wanted.kind in "iu":
         exact = np.array_equal(np.asarray(value).astype(wanted), value)
     if not exact:
+        is_plain = isinstance(value, int | float | list | tuple)
+        cast = f'np.asarray(value, "{wanted}")' if is_plain else f'.astype("{wanted}")'
         raise InputError(
             f'"{tensor.name}" is {given}, but the engine takes {wanted}, and a cast could change'
-            f' values. If that is fine, cast it yourself:  .astype("{wanted}")'
+            f" values. If that is fine, cast it yourself:  {cast}"
         )
     if isinstance(array, GpuArray):
         return GpuArray(array.array, array.framework, tensor.dtype)

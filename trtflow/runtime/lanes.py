@@ -77,16 +77,21 @@ class Lanes:
         return True
 
     def run(self, start: Start, call: Call) -> Outputs:
-        with self._lock:
-            if is_first := self._free > 0 and not (self._queue or self._arrivals):
-                self._free -= 1
-        if not is_first:
-            outputs = self.wait(lambda _: (start, call), None)
-            return start([call], True).finish()[0] if outputs is None else outputs
+        """Ctrl-C can strike at any function call, so none stands between a lane and its `try`."""
+        has_lane = False
         try:
-            return start([call], True).finish()[0]
+            with self._lock:
+                if has_lane := self._free > 0 and not (self._queue or self._arrivals):
+                    self._free -= 1
+            if has_lane:
+                return start([call], True).finish()[0]
         finally:
-            self._leave()
+            if has_lane:
+                with self._lock:
+                    self._free += 1
+                    self._wake()
+        outputs = self.wait(lambda _: (start, call), None)
+        return start([call], True).finish()[0] if outputs is None else outputs
 
     def wait(self, check: Check, inputs: Any) -> Outputs | None:
         """Leave a call to a lane, with its checks. None means that the caller must run it.
