@@ -129,6 +129,76 @@ def test_a_rare_token_that_is_averaged_without_the_mask_keeps_the_length():
     assert not batching(model, *TEXT).length
 
 
+SCORED = """e = Gather(table, ids)
+    m = Cast<to=1>(mask)
+    kept = Mul(e, m)
+    total = ReduceSum(kept, axis)"""
+ENTITY = """seen = Cast<to=1>(entity)
+    hidden = Sub(one, seen)
+    low = Mul(hidden, lowest)
+    p = Softmax(low)
+    weighted = Mul(p, e)
+    y = ReduceSum(weighted, axis)"""
+
+
+def text_model(body, more="", output="float[batch,1]"):
+    constants = {"axis": [1], "one": 1.0, "lowest": -1e9, "faint": 1e-4, "start": [2], "end": [999]}
+    used = {name: value for name, value in constants.items() if name in SCORED + body}
+    inputs = f"int64[batch,length] ids, int64[batch,length] mask{more}"
+    return graphs.write(
+        f"({inputs}) => ({output} y) {{ {SCORED}\n {body} }}", table=noise(37), **used
+    )
+
+
+@pytest.mark.parametrize("leak", ["e", "m"])
+def test_a_label_hides_no_change_in_its_scores(leak):
+    body = f"""some = Mul({leak}, faint)
+        more = ReduceSum(some, axis)
+        score = Add(total, more)
+        y = Greater(score, one)"""
+    found = batching(text_model(body, output="bool[batch,1]"), *TEXT)
+    assert found.rows and bool(found.length) == (leak == "m")
+    assert not found.length or found.length.axes.keys() == {"ids", "mask"}
+
+
+@pytest.mark.parametrize(
+    ("more", "body"),
+    [
+        (", int64[batch,length] entity", ENTITY),
+        (", int64[batch,1] at", "y = GatherElements<axis=1>(kept, at)"),  # at -1
+    ],
+)
+def test_inputs_that_samples_seldom_have_can_not_reach_the_padding(more, body):
+    found = batching(text_model(body, more), TEXT[0], "+dims.length=[24,32,64]")
+    assert found.rows and not found.length
+
+
+def test_a_long_masked_end_can_not_reach_the_padding():
+    window = """late = Slice(m, start, end, axis)
+        seen = Mul(late, one)
+        hidden = Sub(one, seen)
+        low = Mul(hidden, lowest)
+        p = Softmax(low)
+        own = Slice(e, start, end, axis)
+        weighted = Mul(p, own)
+        y = ReduceSum(weighted, axis)"""
+    found = batching(text_model(window), TEXT[0], "+dims.length=[24,32,64]")
+    assert found.rows and not found.length
+
+
+def test_a_capacity_that_only_a_full_batch_exceeds_is_an_obstacle():
+    body = """flat = Reshape(x, all)
+        routed = Greater(flat, nought)
+        size = Cast<to=1>(routed)
+        used = CumSum(size, first)
+        fits = Less(used, capacity)
+        own = Where(fits, flat, size)
+        y = Reshape(own, rows)"""
+    constants = {"all": [-1], "first": 0, "capacity": 1e9, "nought": 0.0, "rows": [-1, 8]}
+    found = batching(graphs.write(f"{ROWS} {{ {body} }}", **constants), RANGE)
+    assert "CumSum" in found.obstacle and not found.rows
+
+
 def test_no_size_has_huge_outputs():
     model = graphs.write(
         "(float[batch,1] x) => (float[batch,?] y) { y = Tile(x, n) }", n=[1, 2**22 + 1]

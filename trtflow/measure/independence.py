@@ -20,6 +20,7 @@ from trtflow.artifacts import (
 )
 from trtflow.config.precisions import FP32
 from trtflow.graph.cached import facts_of
+from trtflow.graph.decision_scores import with_scores
 from trtflow.graph.row_sizes import first_across_rows
 from trtflow.measure.reference import Reference
 from trtflow.runtime.padding import crop, fill
@@ -71,6 +72,7 @@ class _Tests:
     def __init__(self, cases: Cases, context: Context) -> None:
         self._cases, self._context = cases, context
         self._reference = Reference(cases.model, context)
+        self._outputs = [tensor.name for tensor in cases.model.outputs]
         facts = facts_of(cases.model.path, context)
         self._rounding = _ROUNDING if facts.precision == FP32 else _ROUNDING_BELOW_FP32
         self._named = [size for size in facts.special_sizes if size > 1]
@@ -98,14 +100,15 @@ class _Tests:
         each = values / math.prod(extent(sizes[0], length))
         return [s for s in sizes if each * math.prod(extent(s, length)) <= MOST_VALUES]
 
-    def _run(self, inputs: Arrays) -> Arrays:
+    def _run(self, inputs: Arrays, reference: Reference | None = None) -> Arrays:
+        """Scores that have no batch axis are left out."""
         shapes = {name: array.shape for name, array in inputs.items()}
         self._context.progress(spell_shapes(shapes))
-        outputs = self._reference.compute(inputs)
-        for name, array in outputs.items():
-            if array.shape[:1] != (extent(shapes, None)[0],):
-                raise _Obstacle(f'"{name}" does not have the batch as its first axis')
-        return outputs
+        found, rows = (reference or self._reference).compute(inputs), extent(shapes, None)[0]
+        found = {name: array for name, array in found.items() if array.shape[:1] == (rows,)}
+        for name in (name for name in self._outputs if name not in found):
+            raise _Obstacle(f'"{name}" does not have the batch as its first axis')
+        return found
 
     def _to_try(self, low: int, high: int) -> list[int]:
         """Sizes from `low` to below `high`."""
@@ -191,30 +194,55 @@ class _Tests:
         low, longest = self._lowest(length, 1), padded[-1]
         rows = max(self._lowest(None, 0), min(max(extent(s, length)[0] for s in sizes), 2))
         tried = {*self._to_try(low, longest), *padded[:-1], *(size - 1 for size in padded)}
-        found = None
+        found, reference = None, self._with_scores()
         for tokens in sorted(size for size in tried if size >= low):
             targets = {next(size for size in padded if size > tokens)}
             if tokens in (low + 2, padded[0] - 1):  # beside a longer call, it is padded further
                 targets.add(longest)
-            for inputs in self._masked(resized(sizes[0], length, rows, tokens), length.mask):
-                right = self._run(inputs)
-                for target in sorted(targets):
-                    shapes = resized(sizes[0], length, rows, target)
-                    got = self._run(_padded(inputs, shapes))
-                    found = found or _with_outputs(length, right, got, tokens, target)
-                    when = f'the padding under "{length.mask}", from {tokens} to {target}'
-                    self._require_same(crop(got, found, 0, rows, tokens), right, when)
+            sample = self._sample(resized(sizes[0], length, rows, tokens))
+            calls = [(each, self._run(each, reference)) for each in _masked(sample, length.mask)]
+            for each in self._rare(sample, length) if tokens in (low + 2, longest - 1) else ():
+                with suppress(CannotRun):  # a call that fails alone need not be right padded
+                    calls.append((each, self._run(each, reference)))
+            for (inputs, right), target in itertools.product(calls, sorted(targets)):
+                got = self._run(_padded(inputs, resized(sizes[0], length, rows, target)), reference)
+                own = {name: array for name, array in right.items() if name in got}
+                found = found or _with_outputs(length, own, got, tokens, target)
+                when = f'the padding under "{length.mask}", from {tokens} to {target}'
+                self._require_same(crop(got, found, 0, rows, tokens), own, when)
         if found is None:
             raise _Obstacle(f'"{length.mask}" has no length to pad to')
-        return found
+        names = [*length.axes, *self._outputs]
+        return replace(found, axes={name: found.axes[name] for name in names if name in found.axes})
 
-    def _masked(self, shapes: dict[str, Shape], mask: str) -> Iterable[Arrays]:
-        """With nothing masked; and with holes and an end, behind a first place that is kept."""
-        inputs = self._sample(shapes)
-        holes = np.random.default_rng(shapes[mask]).random(shapes[mask]) < 0.7
-        holes[:, -1], holes[:, 0] = False, True
-        dtype = inputs[mask].dtype
-        return (inputs | {mask: kept.astype(dtype)} for kept in (np.ones_like(holes), holes))
+    def _with_scores(self) -> Reference:
+        model, context = self._cases.model, self._context
+        path = with_scores(model.path, context.cache.new_folder())
+        return (
+            self._reference if path == model.path else Reference(replace(model, path=path), context)
+        )
+
+    def _rare(self, sample: Arrays, length: Length) -> Iterator[Arrays]:
+        """What samples seldom have: a long masked end, other flags all off, and indices of -1."""
+        mask, domains = sample[length.mask], self._cases.domains
+        first_only = np.zeros_like(mask)
+        first_only[:, 0] = 1
+        yield sample | {length.mask: first_only}
+        full = sample | {length.mask: np.ones_like(mask)}
+        others = {name: array for name, array in sample.items() if name != length.mask}
+        flags = [n for n in others if n in length.axes and domains[n].high <= 2]
+        if flags:
+            yield full | {name: np.zeros_like(others[name]) for name in flags}
+        for name in (n for n in others if others[n].dtype.kind == "i" and n not in flags):
+            yield full | {name: np.full_like(others[name], -1)}
+
+
+def _masked(inputs: Arrays, mask: str) -> list[Arrays]:
+    """With nothing masked; and with holes and an end, behind a first place that is kept."""
+    shape, dtype = inputs[mask].shape, inputs[mask].dtype
+    holes = np.random.default_rng(shape).random(shape) < 0.7
+    holes[:, -1], holes[:, 0] = False, True
+    return [inputs | {mask: kept.astype(dtype)} for kept in (np.ones_like(holes), holes)]
 
 
 def _filled_with(value: float, inputs: Arrays) -> Arrays:
