@@ -160,19 +160,23 @@ def _text_columns(path: Path, rows: Sequence[Row], asked: Sequence[str]) -> list
         is_whole = second or first[0].lower() in ("text", "sentence")
         if is_whole or worded in ([], first):
             return first + second
-        worded = list(dict.fromkeys(first + worded))
-    elif path.suffix.lower() != ".jsonl" and not all(map(_HEADING.fullmatch, names)):
+        raise _which_column(path, names, sorted(worded, key=lambda name: name not in first))
+    if path.suffix.lower() != ".jsonl" and not all(map(_HEADING.fullmatch, names)):
         raise TrtflowError(
             f"data: the first row of {path} must name its columns, as in  text,labels\n"
             "  A file with one text a line and no header ends in .txt."
         )
     if len(worded) != 1:
-        example = json.dumps(worded[:1] or names[:1], ensure_ascii=False)
-        raise TrtflowError(
-            f"data: which column of {path} holds the texts? It has {listed(names)}.\n"
-            f"  Name one, or the two of a pair:  'preprocess.columns={example}'"
-        )
+        raise _which_column(path, names, worded)
     return worded
+
+
+def _which_column(path: Path, names: Sequence[str], likely: Sequence[str]) -> TrtflowError:
+    example = json.dumps(likely[:2] or names[:1], ensure_ascii=False)
+    return TrtflowError(
+        f"data: which column of {path} holds the texts? It has {listed(names)}.\n"
+        f"  Name one, or the two of a pair:  'preprocess.columns={example}'"
+    )
 
 
 def _has_words(rows: Sequence[Mapping[str, Any]], name: str) -> bool:
