@@ -410,3 +410,10 @@ def test_arrays_whose_order_would_hide_a_class_from_the_score_are_refused():
     np.savez("d.npz", x=np.eye(2, dtype="f")[labels * 1] + noise(200, 1), labels=labels * 1)
     assert run(*words, *BOUND).status == "verified"
     assert "Shuffle" in refused(*words, *BOUND, "precision=int8")
+
+
+def test_a_search_in_which_no_trial_is_checked_gives_the_whole_cause():
+    words, x = labelled(100), noise(100, 2)
+    np.savez("d.npz", x=x, labels=x.argmin(1))
+    said = refused("pipeline=tune", *words, *BOUND, "tune.precisions=[fp32]", *QUICK)
+    assert "preprocess.classes" in said and "Loosen" not in said

@@ -55,9 +55,11 @@ def no_winner(trials: Trials) -> TrtflowError:
     closest = sorted(trials.done.values(), key=distance)[:3]
     late = " The time ran out: raise tune.seconds." if trials.out_of_time else ""
     head = f"no engine meets the budget.{late} The closest:"
-    if not any(trial.result.validation for trial in closest):
-        head = "every trial failed:"
-    lines = (f"{each.candidate.name}: {_why_not(each)}  ({each.result.folder})" for each in closest)
+    lines = [f"{each.candidate.name}: {_why_not(each)}  ({each.result.folder})" for each in closest]
+    if not any(trial.result.validation or trial.excess for trial in closest):
+        first = closest[0]  # its whole error, which ends with the remedy
+        lines[0] = f"{first.candidate.name} ({first.result.folder}): {first.result.error}"
+        return TrtflowError("\n  ".join(["every trial failed:", *lines]))
     remedy = f"Loosen {_bound_missed(closest[0])}, or allow other tune.precisions."
     return TrtflowError("\n  ".join([head, *lines, remedy]))
 
@@ -73,7 +75,7 @@ def _bound_missed(trial: Trial) -> str:
 def _verdict(trial: Trial) -> str:
     if trial.passed:
         return "passes"
-    return trial.excess or ("misses" if trial.result.validation else "did not run")
+    return trial.excess or ("misses" if trial.result.validation else "was not checked")
 
 
 def _lead(winner: Winner, trials: Trials) -> str:
