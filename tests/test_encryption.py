@@ -138,3 +138,11 @@ def test_the_users_own_library_through_the_providers_options():
         trtflow.load(result.engine.path, decryption_library=compiled("other.so", 7))
     with pytest.raises(trtflow.TrtflowError, match="decryption_library"):
         trtflow.load(result.engine.path)
+
+
+def test_verifying_without_the_key_is_refused_before_anything_is_read():
+    Path("key").write_text("k" * 32)
+    words = [graphs.dense(), "+dims.batch=2", "backend=onnxruntime", "encryption.key_file=key"]
+    sealed = run(*words)
+    assert "Give its key" in refused("pipeline=verify", f"engine={sealed.folder}")
+    assert not list(Path("outputs/cache").glob("entries/*"))

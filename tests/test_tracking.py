@@ -271,3 +271,12 @@ def test_only_the_samples_of_a_folder_are_uploaded(made_store):
     run(ON, RUNS_HERE, graphs.dense(), "+dims.batch=2", "data=data", "tracking.log_data=true")
     (stored,) = Path("outputs/mlartifacts").glob("**/data/data")
     assert [path.name for path in stored.rglob("*")] == ["linked", "d.npz"]
+
+
+def test_samples_that_changed_since_the_run_are_not_uploaded(made_store):
+    made_store("outputs/mlflow.db")
+    np.savez("d.npz", x=noise(4, 32))
+    built = run(RUNS_HERE, graphs.dense(), "+dims.batch=2", "data=d.npz")
+    np.savez("d.npz", x=noise(5, 32))
+    run("pipeline=upload", f"run={built.folder}", "tracking.log_data=true")
+    assert trtflow.Result.read(built.folder).mlflow and not list(Path("outputs").glob("**/d.npz"))

@@ -80,6 +80,19 @@ class Preprocessing:
     columns: tuple[str, ...] = ()
     max_samples: int = Preprocess.max_samples
     classes: tuple[str, ...] = ()
+    """As the user listed them."""
+    own_classes: tuple[str, ...] = ()
+    """As the processor's repository lists them."""
+    vocabulary: str | None = None
+    """The hash of the tokens and their ids."""
+
+    def renumbered(self, other: "Preprocessing") -> str | None:
+        """What has other numbers there, if anything does."""
+        if self.vocabulary and other.vocabulary and self.vocabulary != other.vocabulary:
+            return "another vocabulary"
+        mine, theirs = (each.classes or each.own_classes for each in (self, other))
+        is_reordered = mine != theirs and sorted(mine) == sorted(theirs)
+        return "its classes in another order" if is_reordered else None
 
     @property
     def settings(self) -> Preprocess:
@@ -108,7 +121,6 @@ class Processor:
     """For one sample. An axis that varies has a name, and the size that it had."""
     limits: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The least and the largest size of such an axis, where there is one."""
-    classes: tuple[str, ...] = ()
     trusts_code: bool = False
     tokenizer: str = field(default="", compare=False, repr=False)
     """As the `tokenizers` library saves it."""
@@ -136,8 +148,8 @@ class Model:
     @property
     def classes(self) -> tuple[str, ...]:
         """Their names, in order: as the user gave them, or else as the model's repository has them."""
-        given = self.preprocessing.classes if self.preprocessing else ()
-        return given or (self.processor.classes if self.processor else ())
+        how = self.preprocessing
+        return how.classes or how.own_classes if how else ()
 
     @property
     def interface(self) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -136,6 +136,13 @@ class Findings:
                 )
             )
 
+    def compare_numbering(self, new: Result, old: Result) -> None:
+        """Each run is scored with its own tokenizer and classes, but callers keep the baseline's."""
+        now, before = (each.model and each.model.preprocessing for each in (new, old))
+        if now and before and (change := now.renumbered(before)):
+            gap = f"it has {change}, so the baseline's callers would get wrong answers."
+            self.gaps.append(("same_answers", gap))
+
     def compare_ranges(self, new: Result, old: Result) -> None:
         inputs = old.model.inputs if old.model else ()
         boxes = [_box(profile, inputs) for profile in new.profiles or ()]

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from trtflow.artifacts import Context, Engine, Model, Origin, Preprocessing
 from trtflow.config.settings import Preprocess, Settings, Sourcing
+from trtflow.records.encryption import cipher_for
 from trtflow.records.result import DERIVED, Result
 from trtflow.sources import lookup, mlflow_store
 from trtflow.sources.models import find_model
@@ -17,6 +18,7 @@ from trtflow.sources.pytorch.source import kind_of
 from trtflow.system.errors import TrtflowError
 
 T = TypeVar("T")
+_WHERE_IS_THE_PROCESSOR = "Say where the one on record is:  preprocess.from=PATH"
 
 
 def recalled(
@@ -25,6 +27,9 @@ def recalled(
     """An engine, its model, and the settings with its samples. With `other_data`, `data` may differ."""
     engine = lookup.find_engine(reference, settings.store, context)
     manifest, record = engine.manifest, lookup.find_result(str(reference), settings.store, context)
+    # First, since a run without the key would leave the model and the samples readable in the cache.
+    if manifest.sealed and not cipher_for(settings.encryption):
+        raise TrtflowError(f"{engine.path} is encrypted. Give its key:  encryption.key_file=FILE")
     settings = as_recorded(settings, manifest.preprocessing)
     if not settings.seed and manifest.check:
         settings = replace(settings, seed=manifest.check.seed)
@@ -41,7 +46,15 @@ def recalled(
             ) from None
         settings = replace(settings, data=data)
     model = recorded_model(manifest.model, record, settings.model, settings.sourcing, context)
+    require_same_numbers(model, manifest.preprocessing)
     return engine, model, settings
+
+
+def require_same_numbers(model: Model, recorded: Preprocessing | None) -> None:
+    """A processor's folder may have been written again, by a later training."""
+    now = model.preprocessing
+    if now and recorded and (change := now.renumbered(replace(recorded, classes=now.classes))):
+        raise TrtflowError(f"{now.processor} now has {change}.\n  {_WHERE_IS_THE_PROCESSOR}")
 
 
 def as_recorded(settings: Settings, how: Preprocessing | None) -> Settings:
@@ -64,6 +77,10 @@ def recorded_model(
     if not medium_of(sourcing.sampling, context):  # then the processor need not be at hand
         asked = replace(sourcing.sampling.preprocess, from_=None)
         sourcing = replace(sourcing, sampling=replace(sourcing.sampling, preprocess=asked))
+    elif (
+        place := Path(sourcing.sampling.preprocess.from_ or "")
+    ).is_absolute() and not place.exists():
+        raise TrtflowError(f"there is no processor at {place}.\n  {_WHERE_IS_THE_PROCESSOR}")
     is_derived = bool(record and record.model and record.model.is_derived)
 
     def fetch(uri: str) -> tuple[Model, str]:

@@ -17,6 +17,7 @@ from trtflow.sources import hub
 from trtflow.system.errors import TrtflowError
 
 _SETTINGS = ("*.json", "*.txt", "*.model", "*.spm", "*.codes")
+ADAPTER = "adapter_config.json"
 _SAFE, _PICKLED = "*.safetensors", "*pytorch_model*.bin"
 # Of the subfolders, only sentence-transformers' numbered ones belong to the model.
 _OTHER_FOLDERS = "[!0-9]*/*"
@@ -37,6 +38,11 @@ def without_weights(uri: str, options: PyTorch, context: Context) -> Repository:
 def with_weights(uri: str, options: PyTorch, context: Context) -> Repository:
     patterns = [*_SETTINGS, _SAFE, *(["*.py"] if options.trust_remote_code else [])]
     found = _open(uri, [*patterns, *([_PICKLED] if options.allow_pickle else [])], context)
+    if (found.folder / ADAPTER).exists():  # transformers applies it only if peft is installed
+        raise TrtflowError(
+            f"{uri} holds an adapter. Save the whole model to a new folder, with peft's"
+            " merge_and_unload() and then save_pretrained()."
+        )
     if not (found.folder / "config.json").exists():
         raise TrtflowError(
             f"{uri} has no config.json, so it is no transformers, sentence-transformers or timm model."

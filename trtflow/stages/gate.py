@@ -93,6 +93,7 @@ def gate(
             found.compare_answers(
                 difference, judged, tolerances if max_difference is None else max_difference
             )
+    found.compare_numbering(new, old)
     found.compare_ranges(new, old)
     found.compare_timings(new, old, slowdown)
     required = {

@@ -3,12 +3,10 @@ from typing import Annotated
 
 from trtflow import backends
 from trtflow.artifacts import Context, Engine, Model, Settings
-from trtflow.records.encryption import cipher_for
 from trtflow.records.manifest import copy_engine
 from trtflow.sources import provenance
 from trtflow.sources.models import keep_derived
 from trtflow.system import gpu
-from trtflow.system.errors import TrtflowError
 
 
 def recall(
@@ -23,8 +21,6 @@ def recall(
     )
     manifest = given.manifest
     # What this machine lacks is no fault of the engine's, so it must not leave a failed copy.
-    if manifest.sealed and not cipher_for(settings.encryption):
-        raise TrtflowError(f"{given.path} is encrypted. Give its key:  encryption.key_file=FILE")
     if backends.named(manifest.backend).uses_gpu:
         gpu.require(settings.device, f"verifying an engine of {manifest.library}")
     if not manifest.sealed:

@@ -81,6 +81,7 @@ class Replay:
         self.model = model = provenance.recorded_model(
             origin, record, settings.model, settings.sourcing, context
         )
+        provenance.require_same_numbers(model, record.model.preprocessing)
         config = {key: stored[key] for key in RECIPE if key in stored}
         if model.is_derived:  # its ranges may have been chosen
             profiles = list(map(spell_profile, record.profiles or ()))

@@ -10,12 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from trtflow.artifacts import Model
+from trtflow.config.settings import Preprocess, Sampling
+from trtflow.flow.cache import Cache
+from trtflow.flow.context import Context
 from trtflow.flow.digest import digest
 from trtflow.records.manifest import kernels_path, manifest_path, read_manifest
 from trtflow.records.result import DERIVED, FILE, SWEEP_FILE, Result, Tracked
 from trtflow.samples.files.listing import list_samples
 from trtflow.sources import mlflow_store
 from trtflow.system import files, worker
+from trtflow.system.errors import TrtflowError
 from trtflow.tracking import fields, store
 from trtflow.tracking.destination import RUN_FILE, Destination, run_name
 
@@ -208,7 +212,7 @@ def _store_model(to: Destination, model: Model, scratch: Path) -> str | None:
 
 def _log_data(client: Any, run_id: str, result: Result) -> str | None:
     path = Path(result.data.uri) if result.data else None
-    if path is None or not path.exists():
+    if path is None or not path.exists() or not _is_unchanged(path, result):
         return None
     if path.is_dir():
         found = list_samples(path)
@@ -222,6 +226,20 @@ def _log_data(client: Any, run_id: str, result: Result) -> str | None:
     else:
         store.artifacts(client, run_id).log_artifact(str(path), "data")
     return f"runs:/{run_id}/data/{path.name}"
+
+
+def _is_unchanged(data: Path, result: Result) -> bool:
+    """A run may be uploaded long after it read its samples."""
+    from trtflow.samples.data import data_of
+
+    how = result.model and result.model.preprocessing
+    seed = result.validation.seed if result.validation else result.config.get("seed", 0)
+    sampling = Sampling(str(data), seed, how.settings if how else Preprocess())
+    try:
+        now = data_of(sampling, None, Context(result.folder, Cache(result.folder, 0)))
+    except TrtflowError:
+        return False
+    return bool(now and result.data and now.sha256 == result.data.sha256)
 
 
 def _mark_verified(to: Destination, result: Result) -> None:

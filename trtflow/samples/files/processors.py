@@ -1,6 +1,7 @@
 """transformers' tokenizers and processors: loading one, and trying what it does. Runs in a worker."""
 
 import functools
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -74,10 +75,9 @@ def examine(folder: Path, sha256: str, medium: Medium, trust_remote_code: bool) 
     config = settings_in(folder, "config.json")
     names = config.get("id2label") or dict(enumerate(_timm_classes(config)))
     classes = tuple(str(name) for _, name in sorted(names.items(), key=lambda pair: int(pair[0])))
-    blank = Processor(
-        folder, sha256, Preprocessing(medium), (), classes=classes, trusts_code=trust_remote_code
-    )
-    return {"image": _for_images, "sound": _for_sounds, "text": _for_texts}[medium](library, blank)
+    blank = Processor(folder, sha256, Preprocessing(medium), (), trusts_code=trust_remote_code)
+    found = {"image": _for_images, "sound": _for_sounds, "text": _for_texts}[medium](library, blank)
+    return replace(found, does=replace(found.does, own_classes=classes))
 
 
 def _timm_classes(config: dict[str, Any]) -> list[str]:
@@ -111,9 +111,12 @@ def _for_texts(tokenizer: Any, blank: Processor) -> Processor:
     config = {"tokenizer": type(tokenizer).__name__, "padding_side": tokenizer.padding_side}
     if prompt := default_prompt(blank.folder):
         config["prompt"] = prompt
+    vocabulary = hashlib.sha256(
+        json.dumps(backend.get_vocab(), sort_keys=True).encode()
+    ).hexdigest()
     return replace(
         blank,
-        does=Preprocessing("text", config=config, max_length=limit),
+        does=Preprocessing("text", config=config, max_length=limit, vocabulary=vocabulary),
         gives=token_inputs(tokenizer.model_input_names),
         limits={"sequence": (max(tokenizer.num_special_tokens_to_add(), 1), limit or _NO_LIMIT)},
         tokenizer=backend.to_str(),

@@ -78,7 +78,10 @@ def check(source: Source, cases: Cases, context: Context) -> None:
         def run(_: Path, corner: Corner = corner, case: Case = case) -> None:
             compare(corner, case)
 
-        context.cached(key, run)
+        if source.request.kind in ("function", "module"):  # its hash has only the traced branches
+            context.uncached(run)
+        else:
+            context.cached(key, run)
 
 
 def _corners(cases: Cases, export: Export) -> Iterator[Corner]:

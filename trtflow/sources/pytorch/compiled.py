@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import threading
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +24,7 @@ from trtflow.sources.pytorch.program import Program, inference, same
 from trtflow.system.errors import InputError, TrtflowError, listed
 
 _PLAIN = (torch.Tensor, type(None), bool, int, float, str)
+_trying = threading.Lock()  # `inference` changes a setting of the whole process
 
 
 def half_type(module: torch.nn.Module) -> Any:
@@ -58,6 +61,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         plain = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.shape, (args, kwargs))
         plain = pytree.tree_map_only(callable, lambda _: "a branch", plain)
+        if function is torch.ops.aten.lift_fresh.default:  # a tensor made of Python's values
+            plain = (plain, args[0].tolist())
         self.operations.append(f"{function}{plain}")
         return function(*args, **kwargs or {})
 
@@ -82,6 +87,19 @@ class _Returned:
         return self._structure.unflatten(leaves)
 
 
+def _warning_first(method: Any) -> Any:
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        warnings.warn(
+            f"{method.__name__} is the original's method. It runs in PyTorch, and what it changes"
+            " does not reach the engine.",
+            stacklevel=2,
+        )
+        return method(*args, **kwargs)
+
+    return call
+
+
 class CompiledModule(torch.nn.Module):
     """`engine` is the loaded engine, and `result` its run. Other attributes are the original's."""
 
@@ -101,7 +119,6 @@ class CompiledModule(torch.nn.Module):
         self._outputs = [tensor.name for tensor in result.model.outputs] if result.model else []
         self._operations: list[str] = []
         self._names: dict[object, list[str]] = {}
-        self._returned: dict[object, _Returned] = {}
         # transformers picks a module's arguments by the signature of its `forward`.
         self.forward = functools.wraps(module.forward)(functools.partial(self._forward))
         self._numbers = {
@@ -109,15 +126,22 @@ class CompiledModule(torch.nn.Module):
             for name, leaf in named_leaves(example.values).items()
             if type(leaf) in (int, float, str)
         }
-        self._returned[self._split(example.values)[1]] = self._try(example)
+        self._returned = {self._split(example.values)[1]: self._try(example)}
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_original" not in vars(self):
             raise AttributeError(name)
-        return getattr(self._original, name)
+        found = getattr(self._original, name)
+        is_plain = not inspect.ismethod(found) or name.startswith(("_", "get_", "can_"))
+        return found if is_plain else _warning_first(found)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """The original is no submodule, or `to` and `train` would change it."""
+        is_own = name.startswith("_") or name in vars(self) or "_returned" not in vars(self)
+        if not is_own and getattr(self._original, name, value) is not value:
+            raise AttributeError(
+                f"the engine would not follow {name}. Compile it again from the changed original."
+            )
         object.__setattr__(self, name, value)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -141,7 +165,8 @@ class CompiledModule(torch.nn.Module):
         tensors, others = {}, []
         for name, value in values.items():
             if not isinstance(value, torch.Tensor):
-                others.append((name, repr(value)))
+                # An object's own repr may be only its address.
+                others.append((name, f"{value!r}{getattr(value, '__dict__', '')}"))
             elif name in self._types:
                 tensors[name] = value
             else:
@@ -161,8 +186,8 @@ class CompiledModule(torch.nn.Module):
         examples = {name: tensor.clone() for name, tensor in self._program.examples.items()}
         examples |= {name: torch.empty(0).as_subclass(_Unread) for name in extra}
         try:
-            module = inference_copy(self._original)
-            with inference(), _Recorder() as recorder:
+            module = inference_copy(self._program.module)
+            with _trying, inference(), _Recorder() as recorder:
                 outputs = arguments.call(module, examples)
         except _Unread.Read:
             raise InputError(

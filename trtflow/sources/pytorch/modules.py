@@ -23,9 +23,9 @@ def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def inference_copy(module: torch.nn.Module) -> torch.nn.Module:
-    """On the CPU, in fp32 and in eval mode. It shares the weights that are so already."""
+    """On the CPU, in fp32 and in eval mode. It shares no weight, as `eval` or a call may change one."""
     copies: dict[int, Any] = {
-        id(weight): torch.nn.Parameter(on_cpu(weight), requires_grad=False)
+        id(weight): torch.nn.Parameter(on_cpu(weight).clone(), requires_grad=False)
         for weight in module.parameters()
     }
     for leaf in pytree.tree_leaves([list(vars(each).values()) for each in module.modules()]):

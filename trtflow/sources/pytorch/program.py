@@ -47,7 +47,7 @@ class Program:
         dims: Mapping[str, Dims],
         note: str | None = None,
     ) -> None:
-        self._module, self._call, self._note = module, call, note
+        self.module, self._call, self._note = module, call, note
         self.examples, self.dims = dict(examples), dict(dims)
 
     def answers(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -64,10 +64,10 @@ class Program:
     @functools.cached_property
     def example_outputs(self) -> dict[str, torch.Tensor]:
         first = self._outputs(self.examples)
-        state = [buffer.clone() for buffer in self._module.buffers()]
+        state = [buffer.clone() for buffer in self.module.buffers()]
         second = self._outputs(self.examples)
         # A buffer that the first call fills and the second leaves alone is only a cache.
-        is_steady = all(map(same, state, self._module.buffers()))
+        is_steady = all(map(same, state, self.module.buffers()))
         if not (is_steady and all(map(same, first.values(), second.values()))):
             raise TrtflowError(
                 "the PyTorch model draws random numbers or changes its own state, which an engine"
@@ -101,14 +101,14 @@ class Program:
         ]
         # Cloned, since one tensor that is given twice would be traced as one input.
         tensors = tuple(tensor.clone() for tensor in examples.values())
-        flat = _Flat(self._module, self._call, list(examples))
+        flat = _Flat(self.module, self._call, list(examples))
         flat.training = False
         trace = functools.partial(
             torch.export.export, flat, (tensors,), dynamic_shapes=(tuple(free),)
         )
         with inference(), any_length(), _quiet(), _explained("PyTorch can't trace the model"):
             # Some code needs `len` to be an int, as for a key.
-            with contextlib.suppress(TypeError), any_batch(self._module):
+            with contextlib.suppress(TypeError), any_batch(self.module):
                 return trace()
             return trace()
 
@@ -152,8 +152,8 @@ class Program:
         try:
             return self._export(folder)
         except TrtflowError:
-            models = [m for m in self._module.modules() if hasattr(m, "set_attn_implementation")]
-            fused = [m for m in self._module.modules() if getattr(m, "fused_attn", False)]
+            models = [m for m in self.module.modules() if hasattr(m, "set_attn_implementation")]
+            fused = [m for m in self.module.modules() if getattr(m, "fused_attn", False)]
             if not (models or fused):
                 raise
         for layer in fused:

@@ -88,7 +88,8 @@ def kind_of(uri: str) -> Kind | None:
         return "pretrained" if hub.is_repository(uri) else None
     path = Path(uri).expanduser()
     if path.is_dir():
-        return "pretrained" if (path / "config.json").exists() else None
+        marks = (path / "config.json", path / repositories.ADAPTER)
+        return "pretrained" if any(map(Path.exists, marks)) else None
     if path.exists():
         return "saved" if path.suffix.lower() == ".pt2" else None
     return "function" if FUNCTION.fullmatch(uri) and _is_importable(uri) else None
@@ -120,7 +121,8 @@ def _find(kind: Kind, uri: str, sourcing: Sourcing, context: Context) -> Source:
         return Source(str(path), Request(kind, str(path)), digest(path))
     if kind == "module" and uri not in modules:
         raise TrtflowError(
-            f"{uri} was a module in another process. Its run keeps it:  model=FOLDER/source/model.onnx"
+            f"{uri} was a module in another process. Unless its run is encrypted, that keeps it:"
+            "  model=FOLDER/source/model.onnx"
         )
     # What code builds can be known only by running it.
     context.progress("tracing")
