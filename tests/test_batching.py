@@ -142,7 +142,15 @@ ENTITY = """seen = Cast<to=1>(entity)
 
 
 def text_model(body, more="", output="float[batch,1]"):
-    constants = {"axis": [1], "one": 1.0, "lowest": -1e9, "faint": 1e-4, "start": [2], "end": [999]}
+    constants = {
+        "axis": [1],
+        "one": 1.0,
+        "lowest": -1e9,
+        "faint": 1e-4,
+        "far": 500.0,
+        "start": [2],
+        "end": [999],
+    }
     used = {name: value for name, value in constants.items() if name in SCORED + body}
     inputs = f"int64[batch,length] ids, int64[batch,length] mask{more}"
     return graphs.write(
@@ -184,6 +192,22 @@ def test_a_long_masked_end_can_not_reach_the_padding():
         y = ReduceSum(weighted, axis)"""
     found = batching(text_model(window), TEXT[0], "+dims.length=[24,32,64]")
     assert found.rows and not found.length
+
+
+def test_a_saturated_probability_hides_no_change_in_its_score():
+    body = """more = ReduceSum(e, axis)
+        score = Sub(more, far)
+        p = Sigmoid(score)
+        both = Concat<axis=1>(p, total)
+        y = Identity(both)"""
+    model = text_model(body, output="float[batch,2]")
+    assert not batching(model, *TEXT).length
+
+
+def test_a_running_sum_within_rows_is_no_obstacle():
+    assert batching(
+        graphs.write(f"{ROWS} {{ a = Identity(one)\n y = CumSum(x, a) }}", one=1), RANGE
+    ).rows
 
 
 def test_a_capacity_that_only_a_full_batch_exceeds_is_an_obstacle():

@@ -100,6 +100,10 @@ def test_other_token_ids_or_class_numbers_are_noticed(transformers, in_this_proc
     Path("s.txt").write_text("the cat\na dog")
     save_processor(WORDS, ["no", "yes"])
     old = run(*words)
+    extended = transformers.AutoTokenizer.from_pretrained("words")
+    extended.add_tokens(["<url>"])
+    extended.save_pretrained("words")
+    assert passes(gate(run(*words), old))
     if change == "classes":
         save_processor(WORDS, ["yes", "no"])
     else:

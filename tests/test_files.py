@@ -90,7 +90,7 @@ def test_a_deep_image_is_scaled_by_the_range_of_its_set(dtype, scale):
         np.testing.assert_array_equal(seen[f"{name}.tif"]["x"], seen[f"{name}.png"]["x"])
 
 
-@pytest.mark.parametrize("values", [np.uint16([0, 4095]), np.float32([-1, 1])])
+@pytest.mark.parametrize("values", [np.uint16([0, 4095]), np.float32([-1, 1]), np.float32([0, 3])])
 def test_images_whose_white_is_unknown_are_refused(values):
     Path("photos").mkdir()
     Image.fromarray(np.resize(values, (8, 8))).save("photos/scan.tif")
@@ -227,7 +227,9 @@ PAIRS = [("Où; ça?", "Here, now", "1"), ("b b", "c", "0")]
         ("a.tsv", 'sentence\tlabel\n"Yes," he said\t1\n', [('"Yes," he said', "1")]),
         ("a.tsv", 'label\ttext\n1\t"a ""b""\nc"\n0\td\n', [('a "b"\nc', "1"), ("d", "0")]),
         ("a.tsv", 'text\tlabel\n"a\t1\nb"\t0\n', [('"a', "1"), ('b"', "0")]),
-        ("a.csv", "text,document\na b,7.pdf\n", [("a b", "7.pdf")]),
+        ("a.tsv", 'text\ttext_pair\n"a\tb"\n', [('"a', 'b"')]),
+        ("a.tsv", 'text\n"a\nb\n15"\n', [('"a',), ("b",), ('15"',)]),
+        ("a.tsv", 'label\ttext\n1\t "Jaws" is\n', [('"Jaws" is', "1")]),
         ("a.jsonl", '{"text": "a", "label": null}', [("a", "")]),
         ("a.csv", "id,review\nA7,a good film\n", [("a good film", "A7")]),
         ("a.csv", 'text\n"two\r\nlines"\nsemi;colon\n', [("two\nlines",), ("semi;colon",)]),
@@ -242,9 +244,9 @@ def test_texts_as_people_save_them(name, content, right):
     assert texts(name, content) == right
 
 
-def test_a_column_without_words_is_not_half_of_a_pair():
-    Path("a.csv").write_text("question,answer\nis it so,1\n")
-    assert choose_texts(Path("a.csv"), Preprocess(), 0).items[0].content == ("is it so",)
+def test_a_second_text_of_one_word_is_read():
+    Path("a.csv").write_text("text,text_pair\nit is so,food\n")
+    assert choose_texts(Path("a.csv"), Preprocess(), 0).items[0].content == ("it is so", "food")
 
 
 def test_true_and_false_are_labels():
@@ -261,6 +263,7 @@ def test_true_and_false_are_labels():
         ("a.csv", "good film,1\nbad film,0\n", "must name its columns"),
         ("a.csv", "tweet,label,query\na b,1,NO_QUERY\n", r'columns=\["tweet"]'),
         ("a.csv", "query,body,label\na b,c d,1\n", r'columns=\["query", "body"]'),
+        ("a.csv", "question,answer\nis it so,1\n", "preprocess.columns"),
         ("a.csv", "title,body\na b,c d\n", "preprocess.columns"),
         ("a.csv", "text,label\nyes, and no,1\n", "line 2 has 3 cells"),
         ("a.csv", 'text,label\n"open,1\nnext,0\n', "quotes"),

@@ -417,3 +417,8 @@ def test_a_search_in_which_no_trial_is_checked_gives_the_whole_cause():
     np.savez("d.npz", x=x, labels=x.argmin(1))
     said = refused("pipeline=tune", *words, *BOUND, "tune.precisions=[fp32]", *QUICK)
     assert "preprocess.classes" in said and "Loosen" not in said
+
+
+def test_a_good_detector_of_a_rare_class_is_not_doubted():
+    labels, given = np.arange(2000) < 10, (np.arange(2000) > 0) & (np.arange(2000) < 210)
+    assert answers({"y": np.eye(2)[given * 1]}, {"labels": labels}).doubt is None

@@ -84,7 +84,7 @@ class Preprocessing:
     own_classes: tuple[str, ...] = ()
     """As the processor's repository lists them."""
     vocabulary: str | None = None
-    """The hash of the tokens and their ids."""
+    """The hash of the tokens and their ids, but for those that were added to them."""
 
     def renumbered(self, other: "Preprocessing") -> str | None:
         """What has other numbers there, if anything does."""

@@ -14,7 +14,6 @@ import onnx_ir as ir
 
 from trtflow.graph import io
 from trtflow.graph.dependence import Dependence
-from trtflow.graph.nodes import constant
 from trtflow.graph.session import Session
 
 _ALONG_AN_AXIS = ("CumSum", "TopK", "Softmax", "LogSoftmax", "Hardmax")
@@ -26,38 +25,41 @@ def first_across_rows(
     """The first node whose result does not grow in step between these two batches."""
     model = io.load(path)
     graph = model.graph
-    nodes: list[tuple[str, int | None]] = []
+    nodes: list[tuple[str, bool]] = []  # with whether the size that is tapped must grow
     dependence = Dependence(graph)
     graph.outputs.clear()
-
-    def tap(node: ir.Node, operator: str, value: ir.Value, axis: int | None) -> None:
-        graph.insert_after(node, sizes := ir.node(operator, [value]))
-        graph.outputs.append(sizes.outputs[0])
-        nodes.append((f'{node.op_type} "{node.name}"', axis))
-
     for node in list(graph):
         is_tensor = "Sequence" not in node.op_type and "Optional" not in node.op_type
-        for value in node.outputs:
-            if is_tensor and value.uses() and dependence.sources(value):
-                tap(node, "Size", value, None)
-        if node.op_type in _ALONG_AN_AXIS and dependence.sources(operand := node.inputs[0]):
-            assert operand is not None
-            tap(node, "Shape", operand, _axis_of(node))
+        taps = [
+            [ir.node("Size", [value])]
+            for value in node.outputs
+            if is_tensor and value.uses() and dependence.sources(value)
+        ]
+        if node.op_type in _ALONG_AN_AXIS and dependence.sources(node.inputs[0]):
+            taps.append(_length_of_axis(node))
+        for steps in taps:
+            graph.insert_after(node, steps)
+            graph.outputs.append(steps[-1].outputs[0])
+            nodes.append((f'{node.op_type} "{node.name}"', steps[-1].op_type == "Size"))
     if not nodes:
         return None
     session = Session(io.save(model, scratch / "sizes.onnx", external=True), optimize=False)
     rows = [len(next(iter(inputs.values()))) for inputs in (few, more)]
-    for (name, axis), small, large in zip(
+    for (name, grows), small, large in zip(
         nodes, session(few).values(), session(more).values(), strict=True
     ):
-        if small * rows[1] != large * rows[0] if axis is None else small[axis] != large[axis]:
+        if small * rows[1] != large * rows[0] if grows else small != large:
             return name
     return None
 
 
-def _axis_of(node: ir.Node) -> int:
-    """A CumSum whose axis is computed is taken to run along the first."""
-    if node.op_type != "CumSum":
-        return node.attributes.get_int("axis", -1)
-    axis = constant(node.inputs[1])
-    return 0 if axis is None else int(axis.item())
+def _length_of_axis(node: ir.Node) -> list[ir.Node]:
+    """The nodes that compute it."""
+    steps = [shape := ir.node("Shape", node.inputs[:1])]
+    if node.op_type == "CumSum":
+        axis = node.inputs[1]
+    else:
+        number = ir.tensor(np.array(node.attributes.get_int("axis", -1), np.int64))
+        steps.append(ir.node("Constant", [], {"value": number}))
+        axis = steps[-1].outputs[0]
+    return [*steps, ir.node("Gather", [shape.outputs[0], axis])]

@@ -61,12 +61,17 @@ class Answers:
             )
         classes = self.classes or max(len(ids), 2)
         chance = 1 / classes
+        trials = [(chance, chance * (1 - chance))]
         if np.count_nonzero(sizes) > 1:  # common labels meet common answers more often than that
-            meetings = int(sizes @ np.bincount(answered, minlength=len(ids)))
-            chance = max(chance, meetings / len(own) ** 2)
-        luck = 3 * math.sqrt(chance * (1 - chance) / max(len(own), 1))
-        if self.accuracy < chance + min(luck, _ABOVE_CHANCE * (1 - chance)):
-            return f"that is hardly above chance, which gives {chance:.2g}"
+            p, q = sizes / len(own), np.bincount(answered, minlength=len(ids)) / len(own)
+            chance = float(p @ q)
+            trials.append(
+                (chance, chance + chance**2 - float((p * q) @ (p + q)))
+            )  # Fleiss's variance
+        for chance, variance in trials:
+            luck = 3 * math.sqrt(max(variance, 1e-12) / max(len(own), 1))
+            if self.accuracy < chance + min(luck, _ABOVE_CHANCE * (1 - chance)):
+                return f"that is hardly above chance, which gives {chance:.2g}"
         return None
 
 
@@ -145,9 +150,12 @@ def require_labels(cases: Cases) -> None:
 
 def require_every_class(cases: Cases, roles: tuple[str, ...]) -> None:
     """Samples take their roles in turn, so labels that alternate could keep a class from a score."""
-    columns = (np.ravel(record.columns.get(LABELS, ())) for record in cases.records())
-    labels = np.concatenate(list(columns)).astype(str)
-    if len(labels) != cases.count():
+    columns = []
+    for record in cases.records():
+        if (column := record.columns.get(LABELS)) is None or math.prod(column.shape[1:]) != 1:
+            return
+        columns.append(column.ravel())
+    if len(labels := np.concatenate(columns)) != cases.count():
         return
     scored = labels[np.isin(np.resize(ROLES, len(labels)), roles)]
     names, counts = np.unique(labels, return_counts=True)

@@ -25,6 +25,10 @@ def write(
     from trtflow.report.page import render
 
     files.write_text(folder / REPORT, render(rows, title, notes, search))
+    write_table(folder, rows)
+
+
+def write_table(folder: Path, rows: Sequence[Row]) -> None:
     with (
         files.atomic(folder / TABLE) as partial,
         partial.open("w", encoding="utf-8", newline="") as file,

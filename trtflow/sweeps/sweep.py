@@ -143,14 +143,14 @@ def _run(
         if not (composer and lookup.results_in(folder)):
             raise
         problems.append(str(error))
-    if batch.to:  # for the variants' run ids in results.csv
-        tracker.wait_for_children(folder)
     rows = rank(lookup.results_in(folder), settings.objective)
     command = shlex.join(["python", "-m", "trtflow", "-m", *map(as_typed, record.overrides)])
     report_files.write(folder, rows, name, [command])
     best = [row.result.folder for row in rows if row.best]
     notes, tracked = [], None
     if batch.to:
+        tracker.wait_for_children(folder)  # for the variants' run ids in results.csv
+        report_files.write_table(folder, rank(lookup.results_in(folder), settings.objective))
         status = "KILLED" if interrupted else tracker.status_of(row.result for row in rows)
         try:
             tracked = tracker.close_parent(batch.to, folder, best, status, command)

@@ -48,7 +48,7 @@ def evenly(total: int, most: int, seed: int) -> list[int]:
 
 
 def choose_files(root: Path, paths: Sequence[Path], most: int, seed: int) -> Chosen:
-    folders = _labels([path.parent.relative_to(root) for path in paths])
+    folders = [_label(path.parent.relative_to(root)) for path in paths]
     labels = sorted(set(folders) - {""})
     items = tuple(
         Item(
@@ -61,8 +61,7 @@ def choose_files(root: Path, paths: Sequence[Path], most: int, seed: int) -> Cho
     return Chosen(ENDINGS[paths[0].suffix.lower()], items, len(paths), tuple(labels))
 
 
-def _labels(folders: list[Path]) -> list[str]:
-    """Their own names; or where those are all one, as in cat/images, the nearest that differ."""
-    while len(set(folders)) > 1 and len({folder.name for folder in folders}) == 1:
-        folders = [folder.parent for folder in folders]
-    return [folder.name for folder in folders]
+def _label(folder: Path) -> str:
+    """Its own name, but for a folder such as cat/images."""
+    is_inner = folder.name.lower() in ("images", "audio") and folder.parent.name
+    return folder.parent.name if is_inner else folder.name

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from trtflow.system.errors import TrtflowError
 
-_MOST_14_BITS = 2**14 - 1
+_OVERSHOOT = 0.1
 
 
 def _is_deep(image: Image.Image) -> bool:
@@ -29,10 +29,13 @@ def white_of(paths: Sequence[Path]) -> float:
         np.min([0, *(r[0] for r in ranges.values())]),
         np.max([0, *(r[1] for r in ranges.values())]),
     )
-    if low == 0 and high <= 255:
-        return 1 if is_float and high <= 1 else 255
-    if low == 0 and _MOST_14_BITS < high < 2**16:
-        return 2**16 - 1
+    if not is_float and low == 0 and high <= 255:
+        return 255
+    for white in (1, 255, 2**16 - 1):
+        # Filters overshoot a little. Up to a quarter, it may be an image of fewer bits.
+        fits = low >= -white * _OVERSHOOT and high <= white * (1 + _OVERSHOOT)
+        if fits and (white == 1 or high > white / 4):
+            return white
     raise TrtflowError(
         f"data: images such as {next(iter(ranges))} hold values from {low:g} to {high:g}, which does"
         " not tell which value is white.\n  Save them in 8 bits, or give arrays:  data=samples.npz"
@@ -43,7 +46,8 @@ def open_image(path: Path, white: float) -> Image.Image:
     with Image.open(path) as stored:
         image = ImageOps.exif_transpose(stored)
         if _is_deep(image):
-            image = Image.fromarray(np.rint(np.asarray(image) * (255 / white)).astype(np.uint8))
+            values = np.rint(np.asarray(image) * (255 / white))
+            image = Image.fromarray(values.clip(0, 255).astype(np.uint8))
         colours = image.convert("RGB")
         if image.has_transparency_data and (only := colours.getcolors(1)):
             # The picture is all in the alpha channel, which processors drop.

@@ -112,7 +112,7 @@ def _for_texts(tokenizer: Any, blank: Processor) -> Processor:
     if prompt := default_prompt(blank.folder):
         config["prompt"] = prompt
     vocabulary = hashlib.sha256(
-        json.dumps(backend.get_vocab(), sort_keys=True).encode()
+        json.dumps(backend.get_vocab(with_added_tokens=False), sort_keys=True).encode()
     ).hexdigest()
     return replace(
         blank,

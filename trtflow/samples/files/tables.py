@@ -16,7 +16,8 @@ from trtflow.system.errors import TrtflowError, listed, unknown
 ENDINGS = (".txt", ".csv", ".tsv", ".jsonl")
 Row = dict[str, Any]
 _FIRST = r"text|sentence|query|question|premise|(text|sentence|question)_?[1a]"
-_SECOND = r"text_pair|passage|doc|document|context|answer|hypothesis|(text|sentence|question)_?[2b]"
+_SURELY_SECOND = r"text_pair|hypothesis|(text|sentence|question)_?[2b]"
+_SECOND = f"{_SURELY_SECOND}|passage|document|context|answer"
 _HEADING = re.compile(r"(?!-?\d+$)[\w#:-]*( [\w-]+)?")
 _LONGEST_CELL = 2**24
 
@@ -105,13 +106,7 @@ def _cells(file: TextIO) -> Iterator[tuple[int, Row]]:
     is_tsv = str(file.name).lower().endswith(".tsv")
     has_quoting = not is_tsv or header.startswith('"') or _is_quoted_tsv(file)
     file.seek(0)
-    reader = csv.reader(
-        file,
-        delimiter="\t" if is_tsv else separator,
-        quoting=csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
+    reader = _reader(file, "\t" if is_tsv else separator, has_quoting)
     filled = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
         if named:
@@ -132,14 +127,25 @@ def _cells(file: TextIO) -> Iterator[tuple[int, Row]]:
 
 
 def _is_quoted_tsv(file: TextIO) -> bool:
-    """As pandas and Excel write one. In others, a quote is only a character."""
+    """As pandas and Excel write one. Without a sign of that, a quote is only a character."""
+
+    def is_regular(*, quoted: bool) -> bool:
+        file.seek(0)
+        try:
+            return len({len(row) for row in _reader(file, "\t", quoted) if row}) == 1
+        except csv.Error:
+            return False
+
     file.seek(0)
-    cells = itertools.chain.from_iterable(csv.reader(file, delimiter="\t", strict=True))
-    try:
-        # A cell with both is several rows, between two quotes that have nothing to do with each other.
-        return not any("\t" in cell and "\n" in cell for cell in cells)
-    except csv.Error:
-        return False
+    doubles_quotes = any('""' in line for line in file)
+    return is_regular(quoted=True) and (doubles_quotes or not is_regular(quoted=False))
+
+
+def _reader(file: TextIO, separator: str, quoted: bool) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    return csv.reader(
+        file, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
+    )
 
 
 def _text_columns(path: Path, rows: Sequence[Row], asked: Sequence[str]) -> list[str]:
@@ -154,11 +160,11 @@ def _text_columns(path: Path, rows: Sequence[Row], asked: Sequence[str]) -> list
     )
     worded = [name for name in names if not is_label(name) and _has_words(rows, name)]
     if len(first) == 1 and len(second) <= 1:
-        if first[0] in worded:
-            second = [name for name in second if name in worded]
-        # The other half of a pair may have any name.
-        is_whole = second or first[0].lower() in ("text", "sentence")
-        if is_whole or worded in ([], first):
+        if second:  # an answer or a document may be only a label or an id
+            is_clear = second[0] in worded or bool(re.fullmatch(_SURELY_SECOND, second[0].lower()))
+        else:  # the other half of a pair may have any name
+            is_clear = first[0].lower() in ("text", "sentence") or worded == first
+        if is_clear or not worded:
             return first + second
         raise _which_column(path, names, sorted(worded, key=lambda name: name not in first))
     if path.suffix.lower() != ".jsonl" and not all(map(_HEADING.fullmatch, names)):

@@ -87,6 +87,15 @@ class _Returned:
         return self._structure.unflatten(leaves)
 
 
+def _spelled(value: Any) -> str:
+    """With an object's plain attributes, as its own repr may be only its address."""
+    if not hasattr(value, "__dict__"):
+        return repr(value)
+    return repr(
+        [value, *(each for each in vars(value).values() if isinstance(each, int | float | str))]
+    )
+
+
 def _warning_first(method: Any) -> Any:
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -165,8 +174,7 @@ class CompiledModule(torch.nn.Module):
         tensors, others = {}, []
         for name, value in values.items():
             if not isinstance(value, torch.Tensor):
-                # An object's own repr may be only its address.
-                others.append((name, f"{value!r}{getattr(value, '__dict__', '')}"))
+                others.append((name, _spelled(value)))
             elif name in self._types:
                 tensors[name] = value
             else:
