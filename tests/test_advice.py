@@ -156,3 +156,13 @@ def test_a_name_that_pytorch_gives_a_dimension_and_hydra_can_not_read():
 def test_an_opset_that_no_runtime_reads_is_pointed_to_the_converter():
     text = "(float[2,16] x) => (float[2,16] y) { y = Add<broadcast=1>(x, b) }"
     assert "onnx.version_converter" in refused(graphs.write(text, opset=6, b=noise(16)))
+
+
+def test_a_model_in_onnx_runtimes_own_format_is_named():
+    import onnxruntime
+
+    graphs.dense()
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "m.ort"
+    onnxruntime.InferenceSession("m.onnx", options)
+    assert "own format" in refused("model=m.ort")
