@@ -8,6 +8,7 @@ import onnxruntime as ort
 import pytest
 
 import graphs
+import trtflow
 from advice import printed_overrides
 from conftest import QUICK, refused, run
 from graphs import noise
@@ -159,10 +160,15 @@ def test_an_opset_that_no_runtime_reads_is_pointed_to_the_converter():
 
 
 def test_a_model_in_onnx_runtimes_own_format_is_named():
-    import onnxruntime
-
     graphs.dense()
-    options = onnxruntime.SessionOptions()
+    options = ort.SessionOptions()
     options.optimized_model_filepath = "m.ort"
-    onnxruntime.InferenceSession("m.onnx", options)
+    ort.InferenceSession("m.onnx", options)
     assert "own format" in refused("model=m.ort")
+
+
+@on_rtx
+def test_inspect_still_describes_a_model_that_the_parser_refuses():
+    with pytest.raises(trtflow.RunFailed, match="Det") as caught:
+        run("pipeline=inspect", graphs.write("(float[2,3,3] x) => (float[2] y) { y = Det(x) }"))
+    assert caught.value.result.description.facts["operators"] == "Det 1"

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from trtflow import backends
 from trtflow.artifacts import Context, Description, Profile, Settings
-from trtflow.backends.options import Unsupported
+from trtflow.backends.options import CannotBuild
 from trtflow.graph.cached import facts_of
 from trtflow.records.manifest import find_engine, open_engine, read_manifest
 from trtflow.sources import lookup
@@ -61,7 +61,7 @@ def _model(settings: Settings, context: Context) -> Description:
     described = Description(facts, model.inputs, model.outputs)
     try:
         _, network = parse(settings, context)
-    except Unsupported as error:
+    except CannotBuild as error:
         raise Rejected(str(error), described) from None
     return replace(described, inputs=network.inputs, outputs=network.outputs)
 
