@@ -86,11 +86,15 @@ class Preprocessing:
     vocabulary: str | None = None
     """The hash of the tokens and their ids, but for those that were added to them."""
 
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.classes or self.own_classes
+
     def renumbered(self, other: "Preprocessing") -> str | None:
         """What has other numbers there, if anything does."""
         if self.vocabulary and other.vocabulary and self.vocabulary != other.vocabulary:
             return "another vocabulary"
-        mine, theirs = (each.classes or each.own_classes for each in (self, other))
+        mine, theirs = self.class_names, other.class_names
         is_reordered = mine != theirs and sorted(mine) == sorted(theirs)
         return "its classes in another order" if is_reordered else None
 
@@ -148,8 +152,7 @@ class Model:
     @property
     def classes(self) -> tuple[str, ...]:
         """Their names, in order: as the user gave them, or else as the model's repository has them."""
-        how = self.preprocessing
-        return how.classes or how.own_classes if how else ()
+        return self.preprocessing.class_names if self.preprocessing else ()
 
     @property
     def interface(self) -> tuple[tuple[str, ...], tuple[str, ...]]:

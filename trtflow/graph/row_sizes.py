@@ -48,7 +48,8 @@ def first_across_rows(
     for (name, grows), small, large in zip(
         nodes, session(few).values(), session(more).values(), strict=True
     ):
-        if small * rows[1] != large * rows[0] if grows else small != large:
+        is_right = small * rows[1] == large * rows[0] if grows else small == large
+        if not is_right:
             return name
     return None
 

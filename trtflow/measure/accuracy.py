@@ -65,9 +65,8 @@ class Answers:
         if np.count_nonzero(sizes) > 1:  # common labels meet common answers more often than that
             p, q = sizes / len(own), np.bincount(answered, minlength=len(ids)) / len(own)
             chance = float(p @ q)
-            trials.append(
-                (chance, chance + chance**2 - float((p * q) @ (p + q)))
-            )  # Fleiss's variance
+            variance = chance + chance**2 - float((p * q) @ (p + q))  # Fleiss's
+            trials.append((chance, variance))
         for chance, variance in trials:
             luck = 3 * math.sqrt(max(variance, 1e-12) / max(len(own), 1))
             if self.accuracy < chance + min(luck, _ABOVE_CHANCE * (1 - chance)):

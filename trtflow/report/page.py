@@ -107,20 +107,26 @@ def _legend(rows: Sequence[Row]) -> list[tuple[str, int]]:
     return [(name, _color(name)) for name in sorted({_precision(row) for row in rows})]
 
 
+def _timed(row: Row, y: float | None, verdict: str, *, is_filled: bool) -> Datum:
+    """A run's mark in a chart of its time against `y`."""
+    assert row.time is not None
+    return Datum(
+        row.time.median,
+        y if y is not None and math.isfinite(y) else None,
+        f"{row.name}\n{row.measure} {_figure(row.time.median)} ms at batch {row.batch}\n{verdict}",
+        _color(_precision(row)),
+        "front" if is_filled else "behind",
+        row.name,
+        row.best,
+    )
+
+
 def _trade_off(rows: Sequence[Row]) -> Figure:
     data = [
-        Datum(
-            row.time.median,
-            row.error if row.error is not None and math.isfinite(row.error) else None,
-            f"{row.name}\n{row.measure} {_figure(row.time.median)} ms at batch {row.batch}\n"
-            f"error {_error(row.error)}, {row.result.status}",
-            _color(_precision(row)),
-            "front" if row.pareto else "behind",
-            row.name,
-            row.best,
+        _timed(
+            row, row.error, f"error {_error(row.error)}, {row.result.status}", is_filled=row.pareto
         )
         for row in sorted(rows, key=lambda row: (not row.best, not row.pareto))
-        if row.time
     ]
     x = charts.axis(f"{rows[0].measure} (ms)", (datum.x for datum in data))
     y = charts.axis("error", (datum.y for datum in data), log_from=10)
@@ -134,20 +140,11 @@ def _bounded_scores(row: Row) -> dict[str, Score]:
 
 
 def _drops(rows: Sequence[Row], name: str) -> Figure:
-    data = [
-        Datum(
-            row.time.median,
-            max(score.drop, 0) if math.isfinite(score.drop) else None,
-            f"{row.name}\n{row.measure} {_figure(row.time.median)} ms at batch {row.batch}\n"
-            f"{name} drops by {score.drop:.3g}, of {score.max_drop:g} allowed",
-            _color(_precision(row)),
-            "front" if score.holds else "behind",
-            row.name,
-            row.best,
-        )
-        for row in sorted(rows, key=lambda row: not row.best)
-        if row.time and (score := _bounded_scores(row).get(name))
-    ]
+    data = []
+    for row in sorted(rows, key=lambda row: not row.best):
+        if score := _bounded_scores(row).get(name):
+            verdict = f"{name} drops by {score.drop:.3g}, of {score.max_drop:g} allowed"
+            data.append(_timed(row, max(score.drop, 0), verdict, is_filled=score.holds))
     x = charts.axis(f"{rows[0].measure} (ms)", (datum.x for datum in data))
     y = charts.axis(f"drop in {name}", (datum.y for datum in data))
     return Figure(Chart(x, y, data, ()), _legend(rows))

@@ -114,7 +114,7 @@ def _open(uri: str, sampling: Sampling, context: Context) -> Data:
 
     if arrays := found.arrays:
         note_unread(found.media, f"the folder has arrays, such as {arrays[0].name}")
-        context.watch(file for each in arrays for file in files.files_under(each) or [each])
+        context.watch(found.sample_files)
         return Data(str(path), digest(arrays), tuple(arrays))
     if not found.media:
         what = (

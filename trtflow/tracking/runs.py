@@ -215,12 +215,7 @@ def _log_data(client: Any, run_id: str, result: Result) -> str | None:
     if path is None or not path.exists() or not _is_unchanged(path, result):
         return None
     if path.is_dir():
-        found = list_samples(path)
-        samples = (
-            file
-            for each in found.arrays or found.media
-            for file in files.files_under(each) or [each]
-        )
+        samples = list_samples(path).sample_files
         named = {file.relative_to(path).as_posix(): file for file in samples}
         _log_files(client, run_id, named, f"data/{path.name}", result.folder)
     else:

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from trtflow.records.result import SWEEP_FILE
 from trtflow.samples.files.choosing import ENDINGS
+from trtflow.system.files import files_under
 
 ARRAYS = (".npz", ".npy")
 _CLUTTER = ("__MACOSX", "Thumbs.db", "desktop.ini", "mlartifacts", "mlflow.db")
 # Those of a cache, a run and a sweep, which `data=.` would else find under outputs/.
-_OWN_FOLDERS = (("scratch", "entries"), (".lock", ".hydra"), (".lock", "sweep.json"))
+_OWN_FOLDERS = (("scratch", "entries"), (".lock", ".hydra"), (".lock", SWEEP_FILE))
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class Listing:
     arrays: list[Path]
     media: list[Path]
     others: list[Path]
+
+    @property
+    def sample_files(self) -> list[Path]:
+        """A folder of ONNX's test data is one sample, but several files."""
+        return [file for each in self.arrays or self.media for file in files_under(each) or [each]]
 
 
 def list_samples(path: Path) -> Listing:

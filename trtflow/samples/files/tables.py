@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -23,27 +24,30 @@ _LONGEST_CELL = 2**24
 
 
 def choose_texts(path: Path, asked: Preprocess, seed: int) -> Chosen:
-    first = [row for _, row in itertools.islice(_rows(path), 100)]
+    quoted = _has_quoting(path)
+    first = [row for _, row in itertools.islice(_rows(path, quoted), 100)]
     if not first:
         raise TrtflowError(f"data: {path} holds no text.")
     columns = _text_columns(path, first, asked.columns)
     labels, total, has_only_pairs = set(), 0, path.suffix.lower() == ".txt"
-    for item in _items(path, columns):
+    for item in _items(path, quoted, columns):
         total += 1
         labels.add(item.columns.get(LABELS))
         has_only_pairs = has_only_pairs and item.content[0].count("\t") == 1  # type: ignore[index]
     if not total:
         raise TrtflowError(f"data: {path} holds no text in {listed(columns)}.")
     wanted = set(evenly(total, asked.max_samples, seed))
-    every = _items(path, columns, split=has_only_pairs)
+    every = _items(path, quoted, columns, split=has_only_pairs)
     items = tuple(item for index, item in enumerate(every) if index in wanted)
     names = tuple(sorted(str(each) for each in labels - {None, ""}))
     was_picked = not asked.columns and any(name != LABELS for name in items[0].columns)
     return Chosen("text", items, total, names, tuple(columns) if was_picked else ())
 
 
-def _items(path: Path, columns: Sequence[str], *, split: bool = False) -> Iterator[Item]:
-    for line, row in _rows(path):
+def _items(
+    path: Path, quoted: bool, columns: Sequence[str], *, split: bool = False
+) -> Iterator[Item]:
+    for line, row in _rows(path, quoted):
         texts = [row.get(name) for name in columns]
         if not all(isinstance(text, str) for text in texts):
             raise TrtflowError(f"data: line {line} of {path} has no text in {listed(columns)}.")
@@ -67,12 +71,18 @@ def _plain(value: Any) -> Any:
     return value.strip() if isinstance(value, str) else value
 
 
-def _rows(path: Path) -> Iterator[tuple[int, Row]]:
+def _rows(path: Path, quoted: bool) -> Iterator[tuple[int, Row]]:
     """Each row that is not blank, with the number of its line."""
-    readers = {".txt": _lines, ".jsonl": _objects}
+    reader = {".txt": _lines, ".jsonl": _objects}.get(path.suffix.lower())
+    with _opened(path) as file:
+        yield from reader(file) if reader else _cells(file, quoted)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            yield from readers.get(path.suffix.lower(), _cells)(file)
+            yield file
     except UnicodeDecodeError:
         raise TrtflowError(f"data: {path} is not UTF-8. Save it as UTF-8.") from None
     except (ValueError, csv.Error) as error:
@@ -96,17 +106,15 @@ def _objects(file: TextIO) -> Iterator[tuple[int, Row]]:
         yield number, value if isinstance(value, dict) else {"text": value}
 
 
-def _cells(file: TextIO) -> Iterator[tuple[int, Row]]:
+def _cells(file: TextIO, quoted: bool) -> Iterator[tuple[int, Row]]:
     """The separator is the one that the header has most of."""
-    csv.field_size_limit(_LONGEST_CELL)
-    header = next((line for line in file if line.strip()), "")
+    header = _header(file)
     separator = max("\t;,", key=header.count)
     if named := re.fullmatch(r"sep=(.)\s*", header):  # Excel's own first line
         separator = named[1]
     is_tsv = str(file.name).lower().endswith(".tsv")
-    has_quoting = not is_tsv or header.startswith('"') or _is_quoted_tsv(file)
     file.seek(0)
-    reader = _reader(file, "\t" if is_tsv else separator, has_quoting)
+    reader = _reader(file, "\t" if is_tsv else separator, quoted)
     filled = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
         if named:
@@ -126,6 +134,18 @@ def _cells(file: TextIO) -> Iterator[tuple[int, Row]]:
         raise ValueError(f"line {reader.line_num}: {error}. Check its quotes.") from None
 
 
+def _header(file: TextIO) -> str:
+    return next((line for line in file if line.strip()), "")
+
+
+def _has_quoting(path: Path) -> bool:
+    """For a TSV this can take the whole file, so it is decided once."""
+    if path.suffix.lower() != ".tsv":
+        return True
+    with _opened(path) as file:
+        return _header(file).startswith('"') or _is_quoted_tsv(file)
+
+
 def _is_quoted_tsv(file: TextIO) -> bool:
     """As pandas and Excel write one. Without a sign of that, a quote is only a character."""
 
@@ -142,6 +162,7 @@ def _is_quoted_tsv(file: TextIO) -> bool:
 
 
 def _reader(file: TextIO, separator: str, quoted: bool) -> Any:
+    csv.field_size_limit(_LONGEST_CELL)
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(
         file, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True

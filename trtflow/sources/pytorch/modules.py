@@ -17,22 +17,23 @@ Axes = Mapping[str, Sequence[str | None] | Mapping[int, str]]
 HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
-def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+def on_cpu(tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
     """In fp32, since the pipeline itself chooses what may be lower."""
-    return tensor.detach().to("cpu", torch.float32 if tensor.dtype in HALVES else tensor.dtype)
+    dtype = torch.float32 if tensor.dtype in HALVES else tensor.dtype
+    return tensor.detach().to("cpu", dtype, copy=copy)
 
 
 def inference_copy(module: torch.nn.Module) -> torch.nn.Module:
     """On the CPU, in fp32 and in eval mode. It shares no weight, as `eval` or a call may change one."""
     copies: dict[int, Any] = {
-        id(weight): torch.nn.Parameter(on_cpu(weight).clone(), requires_grad=False)
+        id(weight): torch.nn.Parameter(on_cpu(weight, copy=True), requires_grad=False)
         for weight in module.parameters()
     }
     for leaf in pytree.tree_leaves([list(vars(each).values()) for each in module.modules()]):
         if isinstance(leaf, torch.device):
             copies[id(leaf)] = torch.device("cpu")
         elif isinstance(leaf, torch.Tensor) and id(leaf) not in copies:
-            copies[id(leaf)] = on_cpu(leaf).clone()
+            copies[id(leaf)] = on_cpu(leaf, copy=True)
     return copy.deepcopy(module, copies).eval()
 
 
