@@ -191,6 +191,19 @@ def test_the_queue_is_bounded_and_closing_ends_every_waiting_call(build):
             assert "closed" in str(future.exception(10))
 
 
+def test_a_signal_handler_can_close_the_engine_in_the_middle_of_a_call(build):
+    script = f"""
+import signal, numpy as np, trtflow
+engine = trtflow.load({str(build(graphs.dense(), RANGE))!r})
+signal.signal(signal.SIGTERM, lambda *_: engine.close())
+wake = engine._lanes._wake  # which runs under the lanes' lock
+engine._lanes._wake = lambda: (signal.raise_signal(signal.SIGTERM), wake())
+print(engine(np.ones((2, 32), "f"))["y"].shape, engine.submit({{}}).exception())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=20)
+    assert (done.stdout, done.stderr) == (b"(2, 24) this engine is closed.\n", b"")
+
+
 def test_submit_copies_its_input_and_serves_asyncio_and_callbacks(build):
     async def ask(x):
         buffer = x.copy()

@@ -1,7 +1,11 @@
 """What every loaded engine does, whatever runs it."""
 
+import itertools
 import math
 import os
+import sys
+import threading
+import traceback
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -216,7 +220,15 @@ class LoadedEngine(ABC):
 
     def close(self) -> None:
         """Calls that run will finish. Those that wait end with an error."""
+        if self.closed:
+            return
         self.closed = True
+        if _interrupts_a_call():
+            threading.Thread(target=self._release, name="trtflow").start()
+        else:
+            self._release()
+
+    def _release(self) -> None:
         for closer in self._closers:
             closer()
 
@@ -329,6 +341,13 @@ class HostEngine(LoadedEngine):
 
     def serialize(self) -> bytes:
         return self._content
+
+
+def _interrupts_a_call() -> bool:
+    """As a signal handler can. The call may hold locks that it frees only once that has returned."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    modules = (frame.f_globals.get("__package__") for frame in frames)
+    return __package__ in itertools.dropwhile(lambda package: package == __package__, modules)
 
 
 def _looseness(profile: Profile, shapes: Mapping[str, Shape]) -> tuple[int, int]:

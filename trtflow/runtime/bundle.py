@@ -108,8 +108,8 @@ class BundledEngine(LoadedEngine):
     def serialize(self) -> bytes:
         return self._content
 
-    def close(self) -> None:
-        super().close()
+    def _release(self) -> None:
+        super()._release()
         while self._steps:
             if engine := self._steps.pop().engine:
                 engine.close()

@@ -23,6 +23,6 @@ class OnnxRuntimeEngine(HostEngine):
             raise TrtflowError("this engine is closed.")
         return session(inputs)
 
-    def close(self) -> None:
-        super().close()
+    def _release(self) -> None:
+        super()._release()
         self._session = None

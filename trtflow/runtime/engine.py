@@ -276,11 +276,10 @@ class TensorRTEngine(LoadedEngine):
         with self._device:
             return self.native.serialize()
 
-    def close(self) -> None:
-        if not self.closed:
-            super().close()
-            with self._device, cuda.exclusive:
-                del self._native, self._kernels
+    def _release(self) -> None:
+        super()._release()
+        with self._device, cuda.exclusive:
+            del self._native, self._kernels
 
 
 def _borrowed(stream: Any) -> cuda.Stream | None:
