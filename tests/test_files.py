@@ -15,7 +15,7 @@ from trtflow.config.settings import Preprocess
 from trtflow.records.manifest import read_manifest
 from trtflow.samples.files.choosing import evenly
 from trtflow.samples.files.reading import as_column
-from trtflow.samples.files.tables import choose_texts
+from trtflow.samples.files.rows import choose_rows
 from trtflow.system.errors import TrtflowError
 
 CPU = ["backend=onnxruntime", "+dims.batch=[1,2,4]"]
@@ -208,7 +208,7 @@ def test_an_engine_that_takes_uint8_images(shape):
 
 def texts(name, content, **asked):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    chosen = choose_texts(Path(name), Preprocess(**asked), 0)
+    chosen = choose_rows(Path(name), Preprocess(**asked), 0)
     return [(*item.content, *item.columns.values()) for item in chosen.items]
 
 
@@ -246,7 +246,58 @@ def test_texts_as_people_save_them(name, content, right):
 
 def test_a_second_text_of_one_word_is_read():
     Path("a.csv").write_text("text,text_pair\nit is so,food\n")
-    assert choose_texts(Path("a.csv"), Preprocess(), 0).items[0].content == ("it is so", "food")
+    assert choose_rows(Path("a.csv"), Preprocess(), 0).items[0].content == ("it is so", "food")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "a.csv",
+            "caption,file_name,label\nthe one,in\\b.PNG,1\n\nthe other,a.png,0\nand so,a.png,1",
+        ),
+        (
+            "a.jsonl",
+            '{"path": "in/b.PNG", "caption": "the one", "label": 1}\n\n\n'
+            '{"path": "a.png", "caption": "the other", "label": 0}\n'
+            '{"path": "a.png", "caption": "and so", "label": 1}',
+        ),
+    ],
+)
+def test_a_table_names_images_and_gives_them_its_other_columns(name, content):
+    images = [photo("set/a.png"), photo("set/in/b.PNG", 1)]
+    Path("set", name).write_text(content)
+    _, samples = samples_of(classifier(), *CPU, *NORMALIZED, f"data=set/{name}")
+    assert "a.png (line 4)" in samples
+    found = {each["caption"]: each for each in samples.values()}
+    for caption, image, label in [("the one", 1, 1), ("the other", 0, 0), ("and so", 0, 1)]:
+        right = (np.asarray(images[image]) / 255 - [0.5, 0.4, 0.3]) / 0.25
+        assert np.allclose(found[caption]["x"], right.transpose(2, 0, 1), atol=1e-5)
+        assert found[caption]["labels"] == label
+
+
+def test_names_of_files_are_the_samples_unless_a_column_is_named():
+    assert texts("a.csv", "url,review\nhttps://x/a.png,so good\n") == [
+        ("so good", "https://x/a.png")
+    ]
+    captions = "image,caption\na.png,a cat\nb.png,a dog\n"
+    photo("a.png")
+    assert texts("a.csv", captions, columns=("caption",))[0] == ("a cat", "a.png")
+    with pytest.raises(TrtflowError, match=r"line 3 of a.csv names b.png, but there is no"):
+        texts("a.csv", captions)
+    with pytest.raises(TrtflowError, match=r"line 1 of a.txt names c.wav, but there is no"):
+        texts("a.txt", "c.wav\n")
+    with pytest.raises(TrtflowError, match=r"image, mask of a.csv each name files"):
+        texts("a.csv", "image,mask\na.png,a.png\n")
+    with pytest.raises(TrtflowError, match="must name its columns"):
+        texts("a.csv", "a.png,1\na.png,0\n")
+
+
+def test_rows_without_a_sample_are_counted():
+    photo("a.png")
+    Path("a.csv").write_text("file,label\na.png,0\n,1\n\n ,0\n")
+    result = run(classifier(), *CPU, *NORMALIZED, "data=a.csv")
+    assert "data: 2 rows have nothing in file, and are skipped." in result.notes
 
 
 def test_true_and_false_are_labels():

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from mlflow import MlflowClient
+from test_files import NORMALIZED, classifier, photo
 
 import graphs
 import trtflow
@@ -273,10 +274,23 @@ def test_only_the_samples_of_a_folder_are_uploaded(made_store):
     assert [path.name for path in stored.rglob("*")] == ["linked", "d.npz"]
 
 
+def test_a_table_of_images_is_uploaded_with_them(made_store):
+    made_store("outputs/mlflow.db")
+    for name in ("a", "b", "private"):
+        photo(f"set/images/{name}.png", ord(name[0]))
+    Path("set/list.csv").write_text("file\nimages/a.png\nimages/b.png\n")
+    words = [ON, RUNS_HERE, classifier(), *NORMALIZED, "+dims.batch=2", "data=set/list.csv"]
+    built = run(*words, "tracking.log_data=true")
+    shutil.rmtree("set")
+    assert sorted(path.name for path in Path("outputs").rglob("*.png")) == ["a.png", "b.png"]
+    assert run("pipeline=verify", f"engine={built.folder}", *QUICK).data.sha256 == built.data.sha256
+
+
 def test_samples_that_changed_since_the_run_are_not_uploaded(made_store):
     made_store("outputs/mlflow.db")
     np.savez("d.npz", x=noise(4, 32))
     built = run(RUNS_HERE, graphs.dense(), "+dims.batch=2", "data=d.npz")
     np.savez("d.npz", x=noise(5, 32))
-    run("pipeline=upload", f"run={built.folder}", "tracking.log_data=true")
+    upload = run("pipeline=upload", f"run={built.folder}", "tracking.log_data=true")
+    assert "d.npz has changed" in upload.warnings[0]
     assert trtflow.Result.read(built.folder).mlflow and not list(Path("outputs").glob("**/d.npz"))

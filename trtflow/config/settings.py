@@ -85,7 +85,9 @@ class Preprocess:
         bool, "The engine takes uint8 images, height x width x channel, and normalizes them."
     ] = False
     columns: Annotated[
-        tuple[str, ...], Field(max_length=2), "The column with the texts, or the two of a pair."
+        tuple[str, ...],
+        Field(max_length=2),
+        "The column with the texts or the files' names, or the two of a pair.",
     ] = ()
     max_samples: Annotated[
         int, Field(ge=1), "More images, sounds or texts than this are sampled evenly, by `seed`."

@@ -17,6 +17,7 @@ from trtflow.samples.files import tables
 from trtflow.samples.files.choosing import ENDINGS, Chosen, choose_files
 from trtflow.samples.files.listing import ARRAYS, list_samples, natural
 from trtflow.samples.files.reading import Reader
+from trtflow.samples.files.rows import choose_rows
 from trtflow.samples.records import LABELS, Arrays, Record, is_label, save_arrays
 from trtflow.system import files
 from trtflow.system.errors import TrtflowError, describe, listed
@@ -97,12 +98,7 @@ def _open(uri: str, sampling: Sampling, context: Context) -> Data:
             raise TrtflowError(f"data: there is no file or folder at {path}")
         return _spool(uri, context.cache.new_folder())
     if path.is_file() and ending in tables.ENDINGS:
-        chosen = tables.choose_texts(path, sampling.preprocess, sampling.seed)
-        if ending == ".txt" and chosen.items[0].content[1:]:  # type: ignore[index]
-            context.note("data: each line has a tab, so the lines are read as pairs of texts.")
-        if chosen.read_from:
-            context.note(f"data: the texts are those of {' and '.join(chosen.read_from)}.")
-        return _of_chosen(path, chosen, context)
+        return _of_table(path, sampling, context)
     if path.is_file() and ending in ARRAYS:
         context.watch([path])
         return Data(str(path), files.sha256(path), (path,))
@@ -130,11 +126,23 @@ def _open(uri: str, sampling: Sampling, context: Context) -> Data:
     )
     root = path if path.is_dir() else path.parent
     chosen = choose_files(root, found.media, sampling.preprocess.max_samples, sampling.seed)
-    context.watch(item.content for item in chosen.items if isinstance(item.content, Path))
+    return _of_chosen(path, chosen, context)
+
+
+def _of_table(path: Path, sampling: Sampling, context: Context) -> Data:
+    chosen = choose_rows(path, sampling.preprocess, sampling.seed)
+    first, columns = chosen.items[0], " and ".join(chosen.read_from)
+    if isinstance(first.content, tuple) and len(first.content) > len(chosen.read_from):
+        context.note("data: each line has a tab, so the lines are read as pairs of texts.")
+    if not sampling.preprocess.columns and first.columns.keys() - {LABELS}:
+        context.note(f"data: the {chosen.medium}s are those of {columns}.")
+    if chosen.skipped:
+        context.note(f"data: {chosen.skipped:,} rows have nothing in {columns}, and are skipped.")
     return _of_chosen(path, chosen, context)
 
 
 def _of_chosen(path: Path, chosen: Chosen, context: Context) -> Data:
+    context.watch(chosen.files)
     if chosen.total > len(chosen.items):
         context.note(
             f"data: {len(chosen.items):,} of the {chosen.total:,} {chosen.medium}s are used, spread"

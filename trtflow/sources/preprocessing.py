@@ -7,6 +7,7 @@ from trtflow.artifacts import Context, Medium, Model, Preprocessing, Processor
 from trtflow.config.settings import Preprocess, PyTorch
 from trtflow.graph.cached import versions
 from trtflow.graph.images import channel_axis, image_input, image_size
+from trtflow.samples.files.columns import FOR_TEXTS
 from trtflow.sources import repositories
 from trtflow.system import extras
 from trtflow.system.errors import TrtflowError
@@ -25,7 +26,7 @@ def find_processor(
         return None
     medium = medium or own
     if medium not in (own, "text"):
-        raise TrtflowError(f"data holds {medium}s, but {uri} is for {own}s.")
+        raise _other_medium(medium, f"{uri} is for", own)
 
     def examine(_: Path) -> Processor:
         extras.require("transformers", f"the processor of {uri}")
@@ -38,6 +39,11 @@ def find_processor(
     return replace(found, does=replace(found.does, processor=repository.uri))
 
 
+def _other_medium(given: Medium, subject: str, wanted: Medium) -> TrtflowError:
+    advice = f" {FOR_TEXTS}" if wanted == "text" else ""
+    return TrtflowError(f"data holds {given}s, but {subject} {wanted}s.{advice}")
+
+
 def settle(
     model: Model, processor: Processor | None, medium: Medium | None, asked: Preprocess
 ) -> Preprocessing | None:
@@ -47,7 +53,7 @@ def settle(
     if wanted is None:
         return None
     if medium and medium != wanted:
-        raise TrtflowError(f"data holds {medium}s, but the model takes {wanted}s.")
+        raise _other_medium(medium, "the model takes", wanted)
     if is_for_images and wanted != "image":
         raise TrtflowError(
             f"preprocess.size, mean, std and in_engine are for images, but the model takes {wanted}s."

@@ -105,7 +105,10 @@ def recorded_data(
     from trtflow.samples.data import data_of
 
     def fetch(uri: str) -> tuple[str, str]:
-        if mlflow_store.is_mlflow(uri):
+        if uri == stored:  # with the files that a table names
+            folder, name = uri.rsplit("/", 1)
+            uri = str(lookup.fetch(folder, sourcing.store, context) / name)
+        elif mlflow_store.is_mlflow(uri):
             uri = str(lookup.fetch(uri, sourcing.store, context))
         elif not given and not Path(uri).exists():
             # It may be a function's name, and only the user can ask for code to be run.

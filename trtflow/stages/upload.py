@@ -1,8 +1,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trtflow.artifacts import Description, Settings
-from trtflow.records.result import FILE, SWEEP_FILE
+from trtflow.artifacts import Context, Description, Settings
+from trtflow.records.result import FILE, SWEEP_FILE, Result
 from trtflow.report.ranking import rank
 from trtflow.sources import lookup
 from trtflow.system.errors import TrtflowError
@@ -10,11 +10,13 @@ from trtflow.tracking import tracker
 from trtflow.tracking.destination import Destination
 
 
-def upload(settings: Settings) -> Description:
+def upload(settings: Settings, context: Context) -> Description:
     """Record the folder that `run` names, a run's or a sweep's, in MLflow."""
     folder, to = Path(settings.run or "").expanduser().absolute(), Destination.of(settings)
     if settings.run and (folder / FILE).exists():
         tracked = tracker.record(to, folder)
+        if to.log_data and not tracked.data_uri and (data := Result.read(folder).data):
+            context.warn(f"the samples are not uploaded: {data.uri} has changed, or is no file.")
         if (folder / SWEEP_FILE).exists():  # a tuning run's trials
             tracker.settle(replace(to, log_engines="none"), folder)
     elif settings.run and (folder / SWEEP_FILE).exists():

@@ -16,6 +16,7 @@ from trtflow.flow.context import Context
 from trtflow.flow.digest import digest
 from trtflow.records.manifest import kernels_path, manifest_path, read_manifest
 from trtflow.records.result import DERIVED, FILE, SWEEP_FILE, Result, Tracked
+from trtflow.samples.data import Data, data_of
 from trtflow.samples.files.listing import list_samples
 from trtflow.sources import mlflow_store
 from trtflow.system import files, worker
@@ -212,29 +213,29 @@ def _store_model(to: Destination, model: Model, scratch: Path) -> str | None:
 
 def _log_data(client: Any, run_id: str, result: Result) -> str | None:
     path = Path(result.data.uri) if result.data else None
-    if path is None or not path.exists() or not _is_unchanged(path, result):
+    if path is None or not path.exists() or not (data := _unchanged(path, result)):
         return None
     if path.is_dir():
         samples = list_samples(path).sample_files
-        named = {file.relative_to(path).as_posix(): file for file in samples}
-        _log_files(client, run_id, named, f"data/{path.name}", result.folder)
-    else:
-        store.artifacts(client, run_id).log_artifact(str(path), "data")
+    else:  # a table's files keep their places beside it
+        samples = [path, *(data.chosen.files if data.chosen else ())]
+    inside = (file for file in samples if file.is_relative_to(path.parent))
+    named = {file.relative_to(path.parent).as_posix(): file for file in inside}
+    named = {name: file for name, file in named.items() if ".." not in name.split("/")}
+    _log_files(client, run_id, named, "data", result.folder)
     return f"runs:/{run_id}/data/{path.name}"
 
 
-def _is_unchanged(data: Path, result: Result) -> bool:
+def _unchanged(data: Path, result: Result) -> Data | None:
     """A run may be uploaded long after it read its samples."""
-    from trtflow.samples.data import data_of
-
     how = result.model and result.model.preprocessing
     seed = result.validation.seed if result.validation else result.config.get("seed", 0)
     sampling = Sampling(str(data), seed, how.settings if how else Preprocess())
     try:
         now = data_of(sampling, None, Context(result.folder, Cache(result.folder, 0)))
     except TrtflowError:
-        return False
-    return bool(now and result.data and now.sha256 == result.data.sha256)
+        return None
+    return now if now and result.data and now.sha256 == result.data.sha256 else None
 
 
 def _mark_verified(to: Destination, result: Result) -> None:

@@ -36,7 +36,13 @@ class Chosen:
     labels: tuple[str, ...] = ()
     """All that the whole set has."""
     read_from: tuple[str, ...] = ()
-    """The columns of the texts, if they were picked from among others."""
+    """Of a table, the columns with the texts or the files' names."""
+    skipped: int = 0
+    """How many rows have nothing in those."""
+
+    @property
+    def files(self) -> list[Path]:
+        return [item.content for item in self.items if isinstance(item.content, Path)]
 
 
 def evenly(total: int, most: int, seed: int) -> list[int]:

@@ -60,7 +60,7 @@ class Reader:
         def decode(folder: Path) -> Decoded:
             for module in ("soundfile", "soxr") if self._chosen.medium == "sound" else ():
                 extras.require(module, "reading sounds")
-            paths = [item.content for item in self._chosen.items]
+            paths = self._chosen.files
             target = "samples.files.decoding.decode"
             decoded: Decoded = self._context.extras.call(target, paths, self._model, folder)
             return decoded
