@@ -174,6 +174,18 @@ def test_a_fixed_run_dir_holds_only_the_latest_run_and_loses_none():
     assert trtflow.Result.read(earlier).engine.sha256 == first.engine.sha256
 
 
+def test_a_run_dir_that_holds_the_store_is_refused():
+    words = ["hydra.run.dir=ci", "tracking.enabled=true", "tracking.uri=sqlite:///ci/mlflow.db"]
+    assert "holds the MLflow store" in refused(*words)
+
+
+def test_a_main_config_ending_in_yml_and_pythons_none_are_refused():
+    assert "register=null" in refused(graphs.dense(), "register=None")
+    Path("conf").mkdir()
+    Path("conf/trtflow.yml").write_text("precision: fp16")
+    assert "trtflow.yaml" in refused()
+
+
 def test_a_run_dir_that_holds_anything_else_is_refused():
     write(notes__mine="keep: me")
     assert "other files" in refused("hydra.run.dir=notes")

@@ -2,7 +2,6 @@ import csv
 import json
 import os
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -185,13 +184,6 @@ def test_stop_and_resume(server, stop, work):
     assert client.get_run(parent).info.status == "FINISHED"
 
 
-def test_resume_refuses_a_model_that_has_changed():
-    results = sweep("pipeline=build", graphs.dense(), "+dims.batch=1,2")
-    graphs.dense(seed=1)
-    with pytest.raises(trtflow.TrtflowError, match="has changed"):
-        trtflow.sweep([f"resume={results.folder}"])
-
-
 def test_nothing_else_runs_while_one_is_timed():
     results = sweep("pipeline=inspect", "seed=range(6)", "jobs=3", add("busy"), add("timed"))
     spans = [
@@ -285,16 +277,3 @@ def test_models_with_other_inputs_are_ranked_apart():
     quick = ["backend=onnxruntime", "+dims.batch=2", *QUICK]
     rows = rank({"dense": run(graphs.dense(), *quick), "pair": run(graphs.pair(), *quick)})
     assert [(row.rank, row.best) for row in rows] == [(1, False)] * 2
-
-
-def test_resume_refuses_a_changed_calibration_table():
-    np.savez("d.npz", x=noise(16, 32))
-    words = [*CPU, graphs.dense(), "data=d.npz", "precision=int8", "validate.tolerance=0.2"]
-    shutil.copy(run(*words, "+dims.batch=1").folder / "calibration.cache", "table")
-    words += ["convert.table=table", "+dims.batch=1,2", "tracking.enabled=false"]
-    folder = trtflow.sweep(words, quiet=True).folder
-    shutil.rmtree(folder / "1")
-    assert trtflow.sweep([f"resume={folder}"], quiet=True).ok
-    Path("table").write_text(Path("table").read_text().replace("x: 3c", "x: 3d"))
-    with pytest.raises(trtflow.TrtflowError, match="table has changed"):
-        trtflow.sweep([f"resume={folder}"], quiet=True)

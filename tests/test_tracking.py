@@ -261,6 +261,14 @@ def test_loading_from_a_store_that_was_deleted_and_made_again():
     assert not Path("mlflow.db").exists()
 
 
+def test_a_deleted_experiment_of_models_comes_with_the_command_that_restores_it(made_store):
+    made_store("outputs/mlflow.db")
+    client = MlflowClient(f"sqlite:///{Path('outputs/mlflow.db').absolute()}")
+    client.delete_experiment(number := client.create_experiment("trtflow-models"))
+    (warning,) = run(ON, RUNS_HERE, graphs.dense(), "+dims.batch=2", "pipeline=build").warnings
+    assert f"mlflow experiments restore -x {number}" in warning and "set tracking" not in warning
+
+
 def test_only_the_samples_of_a_folder_are_uploaded(made_store):
     made_store("outputs/mlflow.db")
     for folder in ("data", "elsewhere"):

@@ -82,6 +82,9 @@ def files_of(overrides: Sequence[str]) -> Files:
             )
         main, file = CONFIG_FILE, Path(literal(text)).expanduser().absolute()
         folders.insert(0, file.parent)
+    for stray in (folder / f"{main}.yml" for folder in folders):
+        if stray.is_file() and not stray.with_suffix(".yaml").exists():
+            raise TrtflowError(f"Hydra would not read {stray}. Name it {main}.yaml")
     present = (folder.expanduser().absolute() for folder in (*folders, shipped("conf")))
     return Files(
         tuple(dict.fromkeys(filter(Path.is_dir, present))), main, file, "experiment" in values

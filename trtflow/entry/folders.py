@@ -10,6 +10,8 @@ from filelock import FileLock, Timeout
 
 from trtflow.config.settings import Settings
 from trtflow.records.result import SWEEP_FILE
+from trtflow.sources import sqlite_store
+from trtflow.sources.mlflow_store import store_uri
 from trtflow.system.errors import TrtflowError
 
 _LOCK = ".lock"
@@ -35,6 +37,8 @@ def new_folder(asked: Path | None, settings: Settings) -> Path:
         return _dated(settings.output_dir)
     needed = {"the working folder": Path.cwd(), "output_dir": settings.output_dir}
     needed["the cache"] = settings.cache_dir
+    if settings.tracking.enabled and (file := sqlite_store.file_of(store_uri(settings.store))):
+        needed["the MLflow store"] = file
     for key in ("model", "data", "engine", "run", "baseline", "config"):
         if (text := getattr(settings, key)) and Path(text).expanduser().exists():
             needed[f"{key}={text}"] = Path(text).expanduser()

@@ -1,6 +1,8 @@
 """One run: checking its config, running its stages, and leaving its record."""
 
 import errno
+import inspect
+import os
 import time
 import traceback
 from collections.abc import Sequence
@@ -35,8 +37,9 @@ from trtflow.entry.yaml_files import Tree, to_yaml
 from trtflow.flow.context import DataPart
 from trtflow.flow.hooks import Hook
 from trtflow.flow.runner import Invocation, Outcome, paths_in, run_prechecks, run_stages
-from trtflow.flow.typed import check
+from trtflow.flow.typed import check, locate
 from trtflow.flow.wiring import Pipeline, wire
+from trtflow.measure.budget import own_functions
 from trtflow.records.encryption import cipher_for
 from trtflow.records.manifest import settle, to_json
 from trtflow.records.result import EngineFile, Failure, NetworkRecord, Result
@@ -78,7 +81,7 @@ class Job:
         return cls(config, tuple(map(as_typed, overrides)), settings, stages)
 
     def file_hashes(self) -> dict[str, str | None]:
-        """Of the files that its stages' settings name, but for those that hold a secret."""
+        """Of the files that its stages' settings name, but for secrets, and of its own scores' code."""
         named = [
             value
             for stage in self.stages
@@ -86,6 +89,10 @@ class Job:
             if not secrets.speaks_of_secret(key)
         ]
         paths = paths_in([self.settings.tensorrt.plugins, named])
+        if judge := self.stages.giving(Validation, "metric_decides"):
+            modules = (inspect.getmodule(locate(name)) for name in own_functions(judge.settings))
+            sources = (getattr(module, "__file__", None) for module in modules)
+            paths += [Path(os.path.relpath(source)) for source in sources if source]
         return {str(path): files.sha256(path) if path.is_file() else None for path in paths}
 
 

@@ -15,7 +15,7 @@ from trtflow.flow.stage import RESERVED
 from trtflow.flow.typed import leaves, locate, settings_of
 from trtflow.system.errors import TrtflowError, unknown
 
-_NO_PACKAGE = "A group's file that sets trtflow's settings starts with:  # @package _global_"
+_NO_PACKAGE = "A group's file that sets trtflow's settings starts, before any comment, with:  # @package _global_"
 
 
 def check(tree: Tree, from_files: Tree, typed: Collection[str], files: Files) -> None:

@@ -23,6 +23,8 @@ def preflight(settings: Settings, stages: Pipeline) -> None:
         raise TrtflowError(
             "partition.dump_subgraphs would leave readable weights beside an encrypted engine."
         )
+    if settings.register == "None":
+        raise TrtflowError('register is the name "None". For no name, write:  register=null')
     if re.search(r"@(latest|v\d+)$", settings.register or "", re.IGNORECASE):
         raise TrtflowError("register: MLflow reserves the aliases `latest` and v1, v2 and so on.")
     if settings.register and builds and not settings.model:

@@ -30,6 +30,13 @@ def score_function(name: str) -> Callable[..., Any]:
     return locate("trtflow.measure.accuracy.accuracy" if name == ACCURACY else name)
 
 
+def own_functions(stage: Mapping[str, Any]) -> list[str]:
+    """The names of the user's metric and scores, in the settings of a validate stage."""
+    scores = stage.get("score") or []
+    names = [stage.get("metric"), *([scores] if isinstance(scores, str) else scores)]
+    return [str(name) for name in names if name not in (None, ACCURACY, *BUILT_IN_METRICS)]
+
+
 def split_tolerance(given: float | Sequence[str] | None) -> tuple[float | None, dict[str, float]]:
     """The common one, and those of single outputs, from a number or from items like boxes:0.05."""
     if not isinstance(given, Sequence):

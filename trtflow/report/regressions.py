@@ -87,7 +87,7 @@ class Findings:
         """Gives the outputs that scores on the same samples have judged."""
         assert new.validation and old.validation
         scores, judged = {each.name: each for each in new.validation.scores}, set[str]()
-        self._has_scores = bool(old.validation.scores)
+        self._has_scores = any(each.name in scores for each in old.validation.scores)
         for was in old.validation.scores:
             now = scores.get(was.name)
             if now is None or now.value is None or was.value is None:
@@ -116,7 +116,12 @@ class Findings:
             value = "no value" if score.value is None else f"{score.value:.6g}"
             self.facts[score.name] = f"{value}, from {score.reference:.6g}"
             if not score.holds:
-                self.worse.append(score.breach("the baseline"))
+                allow = (
+                    f"\n    To allow that:  gate.max_drop={_rounded_up(score.drop)}"
+                    if score.value is not None
+                    else ""
+                )
+                self.worse.append(score.breach("the baseline") + allow)
         seen = judged.union(*(score.sees for score in difference.scores))
         unseen = (output for output in difference.outputs if output.name not in seen)
         if (

@@ -7,7 +7,7 @@ from omegaconf import DictConfig
 
 from trtflow.artifacts import Settings
 from trtflow.entry.arguments import first_values, key_of, literal, parse
-from trtflow.entry.compose import Composer
+from trtflow.entry.compose import Composed, Composer
 from trtflow.entry.job import Job
 from trtflow.records.result import FILE, Failure
 from trtflow.sweeps import launching, local
@@ -29,14 +29,14 @@ def variant_of(
     return Variant(number, name, tuple(overrides), job.config), job.settings
 
 
-def launcher_config(overrides: Sequence[str]) -> DictConfig:
-    """A resumed sweep has its variants' configs, so its `config=` file may be gone by now."""
+def composed_again(overrides: Sequence[str]) -> Composed:
+    """For Hydra's own settings. The variants have their configs, so a `config=` file may be gone."""
     words = [
         word
         for word in first_values(overrides)
         if key_of(word) != "config" or Path(literal(str(parse(word).value()))).expanduser().exists()
     ]
-    return Composer().unchecked(words).whole()
+    return Composer().unchecked(words)
 
 
 class Batch:

@@ -10,7 +10,7 @@ from trtflow.entry.job import Job, execute
 from trtflow.entry.yaml_files import Tree, merge
 from trtflow.flow.hooks import Hook
 from trtflow.graph.profiles import spell_profile
-from trtflow.measure.budget import ACCURACY, BUILT_IN_METRICS
+from trtflow.measure.budget import own_functions
 from trtflow.precision import tables
 from trtflow.records.encryption import cipher_for
 from trtflow.records.manifest import to_json
@@ -130,11 +130,6 @@ def _code_named(config: dict[str, Any]) -> Iterator[str]:
     for stage in filter(None, config["stages"].values()):
         if stage["_target_"] not in _OWN_STAGES:
             yield str(stage["_target_"])
-            continue
-        if stage.get("metric") not in (None, *BUILT_IN_METRICS):
-            yield str(stage["metric"])
-        scores = stage.get("score") or []
-        yield from (
-            name for name in ([scores] if isinstance(scores, str) else scores) if name != ACCURACY
-        )
+        else:
+            yield from own_functions(stage)
     yield from map(str, config.get("tensorrt", {}).get("plugins") or ())

@@ -1,6 +1,6 @@
 """Going on with a sweep or a search that was stopped."""
 
-import contextlib
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -9,15 +9,15 @@ from trtflow.artifacts import Context
 from trtflow.entry.api import run_job
 from trtflow.entry.arguments import literal, parse, prepare
 from trtflow.entry.compose import compose
-from trtflow.entry.folders import exclusively
 from trtflow.entry.job import Job, settings_from
 from trtflow.entry.workspace import workspace
-from trtflow.records.result import Results
+from trtflow.records.encryption import KEY_VARIABLE, cipher_for
+from trtflow.records.result import SWEEP_FILE, Result, Results
 from trtflow.sources import lookup
 from trtflow.sources.models import find_model
-from trtflow.sweeps.variants import SweepRecord
+from trtflow.sweeps.variants import SweepRecord, set_among
 from trtflow.system import files
-from trtflow.system.errors import TrtflowError
+from trtflow.system.errors import TrtflowError, listed
 
 
 def resume_folder(overrides: Iterable[str]) -> Path | None:
@@ -31,17 +31,23 @@ def resume_folder(overrides: Iterable[str]) -> Path | None:
 
 
 def check_unchanged(folder: Path, record: SweepRecord) -> None:
-    """Variants made from different models, samples or other files must not end in one ranking."""
+    """Variants made from different models, samples or other files must not end in one ranking.
+
+    Call it in the sweep's working folder.
+    """
     from trtflow.samples.data import data_of
 
     results = [result for result in lookup.results_in(folder).values() if result.model]
+    if unset := [name for name in record.variables if not set_among([name])]:
+        raise TrtflowError(f"this sweep began with {listed(unset)} set. Set them as they were.")
+    if mixed := first_mixed(results):
+        raise _changed(mixed)
+    for result in {repr(r.config["encryption"]): r for r in results if r.engine}.values():
+        _require_same_key(result)
     distinct = {(r.config["model"], r.config["data"], r.data is None): r for r in results}
     for result in distinct.values():
         settings = settings_from(result.config)
-        with (
-            contextlib.chdir(record.directory),
-            workspace(settings, folder, encrypts=result.encrypted) as cache,
-        ):
+        with workspace(settings, folder, encrypts=result.encrypted) as cache:
             context = Context(folder, cache)
             model = find_model(settings.model, settings.sourcing, context)
             now = (model, data_of(settings.sampling, None, context))
@@ -51,9 +57,33 @@ def check_unchanged(folder: Path, record: SweepRecord) -> None:
                 raise _changed(then.uri)
     written = {path for result in results for path, sha in result.files.items() if sha is None}
     for path, sha256 in {item for result in results for item in result.files.items()}:
-        file = record.directory / path
+        file = Path(path)
         if path not in written and not (file.is_file() and files.sha256(file) == sha256):
             raise _changed(path)
+
+
+def _require_same_key(result: Result) -> None:
+    if result.encrypted and result.engine and (path := result.engine.path).exists():
+        if not (cipher := cipher_for(settings_from(result.config).encryption)):
+            raise TrtflowError(f"this sweep is encrypted. Set {KEY_VARIABLE} as it was.")
+        cipher.decrypt(path.read_bytes(), path)
+
+
+def first_mixed(results: Iterable[Result]) -> str | None:
+    """A file or folder that two variants read in the same way, and found different."""
+    seen: dict[str, str] = {}
+    for result in results:
+        if not (model := result.model):
+            continue
+        config, how = result.config, model.preprocessing
+        read = [(model.uri, model.sha256, (how, config.get("pytorch")) if model.is_derived else ())]
+        if data := result.data:
+            read.append((data.uri, data.sha256, (how, config["seed"]) if how else ()))
+        read += [(path, sha256, ()) for path, sha256 in result.files.items() if sha256]
+        for uri, sha256, way in read:
+            if seen.setdefault(repr((uri, way)), sha256) != sha256 and Path(uri).exists():
+                return uri
+    return None
 
 
 def _changed(name: str) -> TrtflowError:
@@ -68,14 +98,15 @@ def read_resumed(folder: Path) -> SweepRecord:
         not Path(each).is_absolute() and Path(each).resolve() == folder.resolve().parents[1]
         for each in output_dirs
     )
+    inside = Path(os.path.relpath(folder))
+    is_copy = ".." not in inside.parts and (record.directory / inside / SWEEP_FILE).exists()
     is_still_there = folder.resolve().is_relative_to(record.directory.resolve())
-    if (is_under_here and not is_still_there) or not record.directory.exists():
+    if ((is_under_here or is_copy) and not is_still_there) or not record.directory.exists():
         return replace(record, directory=Path.cwd())
     return record
 
 
 def resume_search(folder: Path, record: SweepRecord, quiet: bool) -> Results:
     saved = prepare([f"config={folder / '.hydra' / 'config.yaml'}"]).overrides
-    with exclusively(folder), contextlib.chdir(record.directory):
-        result = run_job(Job.of(compose(saved), record.overrides), folder, quiet=quiet)
+    result = run_job(Job.of(compose(saved), record.overrides), folder, quiet=quiet)
     return Results([result], folder, ["tune"], result, result.mlflow, ok=True)

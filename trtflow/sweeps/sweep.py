@@ -22,7 +22,8 @@ from trtflow.report.terminal import resume_command
 from trtflow.sources import lookup
 from trtflow.sources.mlflow_worker import mlflow_worker
 from trtflow.sweeps import launching, plugins, resuming
-from trtflow.sweeps.batch import Batch, launcher_config, variant_of
+from trtflow.sweeps.batch import Batch, composed_again, variant_of
+from trtflow.sweeps.resuming import first_mixed
 from trtflow.sweeps.variants import SweepRecord, Variant, expand
 from trtflow.system.errors import TrtflowError, listed
 from trtflow.tracking import hook, tracker
@@ -33,22 +34,14 @@ def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
     """Run every combination of the overrides' values. A failed variant is a result like the rest."""
     words = prepare(overrides, multirun=True).overrides
     if folder := resuming.resume_folder(words):
-        record = resuming.read_resumed(folder)
-        resuming.check_unchanged(folder, record)
-        if record.is_search:
-            return resuming.resume_search(folder, record, quiet)
-        if not (configs := [each.config for each in record.variants if not each.problem]):
-            raise TrtflowError(f"{folder} has no variant to go on from. Start a new sweep.")
-        with exclusively(folder), contextlib.chdir(record.directory):
-            launcher = launcher_config(record.overrides)
-            return _run(folder, record, settings_from(configs[0]), launcher, quiet, None)
+        return _resume(folder, quiet)
     mlflow_worker.start_early(words)
     composer = Composer()
     words = (*plugins.sweeper_params(composer.hydra(words)), *words)
     first = composer.unchecked(words)
     if has_sweeper := plugins.has_sweeper(first.hydra):
         settings = Job.of(composer(first.overrides).tree, ()).settings
-        record = SweepRecord(words, Path.cwd(), ())
+        record = SweepRecord.begun(words, ())
     else:
         record, settings = _every_combination(words, composer)
     launcher = first.whole()
@@ -57,6 +50,25 @@ def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
     with exclusively(folder), first.environment():
         record.write(folder)
         return _run(folder, record, settings, launcher, quiet, composer if has_sweeper else None)
+
+
+def _resume(folder: Path, quiet: bool) -> Results:
+    record = resuming.read_resumed(folder)
+    with exclusively(folder), contextlib.chdir(record.directory):
+        composed = composed_again(record.overrides)
+        with composed.environment():
+            resuming.check_unchanged(folder, record)
+            if record.is_search:
+                return resuming.resume_search(folder, record, quiet)
+            if not (configs := [each.config for each in record.variants if not each.problem]):
+                raise TrtflowError(f"{folder} has no variant to go on from. Start a new sweep.")
+            return _run(folder, record, settings_from(configs[0]), composed.whole(), quiet, None)
+
+
+def _ranked(folder: Path, settings: Settings) -> list[Row]:
+    results = lookup.results_in(folder)
+    rows = rank(results, settings.objective)
+    return [replace(row, best=False) for row in rows] if first_mixed(results.values()) else rows
 
 
 def _every_combination(words: tuple[str, ...], composer: Composer) -> tuple[SweepRecord, Settings]:
@@ -69,7 +81,7 @@ def _every_combination(words: tuple[str, ...], composer: Composer) -> tuple[Swee
             raise TrtflowError(
                 f"`{key}` is the whole sweep's, so it can't differ between variants."
             )
-    return SweepRecord(words, Path.cwd(), tuple(variant for variant, _ in made)), valid[0]
+    return SweepRecord.begun(words, tuple(variant for variant, _ in made)), valid[0]
 
 
 def _follow_sweeper(batch: Batch, record: SweepRecord, composer: Composer) -> None:
@@ -143,25 +155,27 @@ def _run(
         if not (composer and lookup.results_in(folder)):
             raise
         problems.append(str(error))
-    rows = rank(lookup.results_in(folder), settings.objective)
+    rows = _ranked(folder, settings)
+    if mixed := first_mixed(row.result for row in rows):
+        problems.append(f"{mixed} changed during the sweep, so none is the best. Start a new one.")
     command = shlex.join(["python", "-m", "trtflow", "-m", *map(as_typed, record.overrides)])
     report_files.write(folder, rows, name, [command])
     best = [row.result.folder for row in rows if row.best]
     notes, tracked = [], None
     if batch.to:
         tracker.wait_for_children(folder)  # for the variants' run ids in results.csv
-        report_files.write_table(folder, rank(lookup.results_in(folder), settings.objective))
+        report_files.write_table(folder, _ranked(folder, settings))
         status = "KILLED" if interrupted else tracker.status_of(row.result for row in rows)
         try:
             tracked = tracker.close_parent(batch.to, folder, best, status, command)
         except TrtflowError as error:
             notes.append(hook.not_recorded(batch.to, folder, error))
-        if not interrupted:
+        if not (interrupted or mixed):
             problems += _register(batch.to, rows)
     if interrupted:
         notes.append(f"stopped. To go on:  {resume_command(folder)}")
     found = lookup.results_in(folder)
-    view.conclude(rank(found, settings.objective), folder, tracked, [*notes, *problems])
+    view.conclude(_ranked(folder, settings), folder, tracked, [*notes, *problems])
     if interrupted:
         raise KeyboardInterrupt
     ok = not (problems or any(result.error for result in found.values()))

@@ -13,9 +13,9 @@ from trtflow.entry.job import Job, execute, explain
 from trtflow.flow.hooks import Hook
 from trtflow.records.manifest import engines_in, set_aside
 from trtflow.records.result import Failure, Result
-from trtflow.sweeps.variants import Variant
+from trtflow.sweeps.variants import KEY_VARIABLES, Variant, set_among
 from trtflow.system import gpu, worker
-from trtflow.system.errors import TrtflowError
+from trtflow.system.errors import TrtflowError, listed
 from trtflow.system.timing_lock import TimingLock
 from trtflow.tracking.destination import RUN_FILE
 
@@ -32,11 +32,18 @@ class Task:
     started: Callable[[Variant, str], None] | None = field(default=None, compare=False)
     finished: Callable[[Variant], None] | None = field(default=None, compare=False)
     deadline: float | None = None
+    keys: tuple[str, ...] = field(default_factory=lambda: set_among(KEY_VARIABLES))
+    """The variables that encrypt the engines, where the sweep was started."""
 
     def __call__(self, config: Any) -> None:
         if not self.folder.exists():
             raise TrtflowError(
                 f"this node can't see {self.folder}. Put output_dir on a shared disk."
+            )
+        if lacking := [name for name in self.keys if not set_among([name])]:
+            raise TrtflowError(
+                f"this node lacks {listed(lacking)}, and would not encrypt its engines."
+                " Set it there, or give encryption.key_file."
             )
         with worker.Worker() as own:  # a launcher would lose all its jobs to one that crashes
             self.run_in(own, self.variants[config.variant], None)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,19 @@ from typing import Any
 
 from trtflow.entry.arguments import as_typed, first_values, is_glob, is_sweep, parse
 from trtflow.entry.choices import files_of
+from trtflow.records.encryption import KEY_VARIABLE, LIBRARY_VARIABLE
 from trtflow.records.manifest import FORMAT, from_json, read_record, to_json, write_record
 from trtflow.records.result import FILE, SWEEP_FILE, Result
 from trtflow.system.errors import TrtflowError
 
 MOST = 5000
+KEY_VARIABLES = (KEY_VARIABLE, LIBRARY_VARIABLE)
+_STORE_VARIABLES = (
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_REGISTRY_URI",
+    "MLFLOW_EXPERIMENT_NAME",
+    "MLFLOW_EXPERIMENT_ID",
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,15 @@ class SweepRecord:
     variants: tuple[Variant, ...]
     is_search: bool = False
     """Whether the folder is one run's, whose stage adds variants as it goes."""
+    variables: tuple[str, ...] = ()
+    """Those that were set, of the ones that say where its results go and how they are encrypted."""
+
+    @classmethod
+    def begun(
+        cls, overrides: tuple[str, ...], variants: tuple[Variant, ...], *, is_search: bool = False
+    ) -> "SweepRecord":
+        variables = set_among((*KEY_VARIABLES, *_STORE_VARIABLES))
+        return cls(overrides, Path.cwd(), variants, is_search, variables)
 
     def write(self, folder: Path) -> None:
         write_record(folder / SWEEP_FILE, {"format": FORMAT} | to_json(self))
@@ -50,6 +68,10 @@ class SweepRecord:
         if not (folder / SWEEP_FILE).exists():
             raise TrtflowError(f"{folder} is not a sweep's folder: it has no {SWEEP_FILE}.")
         return from_json(cls, read_record(folder / SWEEP_FILE), folder / SWEEP_FILE)
+
+
+def set_among(variables: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name for name in variables if os.environ.get(name))
 
 
 def expand(overrides: Sequence[str]) -> list[tuple[str, tuple[str, ...]]]:

@@ -13,6 +13,7 @@ from trtflow.records.result import Result
 
 T = TypeVar("T")
 NOTE = "mlflow.note.content"
+STATUS, ENGINE = "trtflow.status", "trtflow.engine.sha256"
 _MOST_FAILURES = 10
 _LONGEST_KEY, _LONGEST_VALUE = 240, 6000
 
@@ -127,7 +128,7 @@ def sweep_tags(results: Mapping[str, Result], best: Collection[Path]) -> dict[st
 
 def tags(result: Result) -> dict[str, str]:
     found = {f"env.{name}": value for name, value in result.environment.items()}
-    found["trtflow.status"] = result.status
+    found[STATUS] = result.status
     found["trtflow.folder"] = str(result.folder)
     found["trtflow.command"] = result.command
     if commit := result.environment.get("git_commit"):
@@ -145,5 +146,5 @@ def tags(result: Result) -> dict[str, str]:
                 origin.sha256,
             )
     if result.engine:
-        found["trtflow.engine.sha256"] = result.engine.sha256
+        found[ENGINE] = result.engine.sha256
     return {key: value[:5000] for key, value in found.items()}

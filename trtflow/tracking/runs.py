@@ -90,9 +90,23 @@ def log_fields(
     )
 
 
+def _run_for(to: Destination, result: Result, name: str, parent: str | None) -> str:
+    """A run keeps its engine, which may be registered. A resumed search's other one gets a child."""
+    run_id = begin(to, result.folder, name, parent, result.started)
+    run = store.client(to.store).get_run(run_id)
+    held = (
+        run.data.tags.get(fields.ENGINE) if run.data.tags.get(fields.STATUS) != "failed" else None
+    )
+    if not held or (result.engine and result.engine.sha256 == held):
+        return run_id
+    end(to, run_id, "FINISHED", (run.info.end_time or 0) / 1000)
+    (result.folder / RUN_FILE).unlink()
+    return begin(to, result.folder, name, parent or run_id, result.started)
+
+
 def record(to: Destination, folder: Path, name: str | None, parent: str | None) -> Tracked:
     result = Result.read(folder)
-    run_id = begin(to, folder, name or run_name(result.config), parent, result.started)
+    run_id = _run_for(to, result, name or run_name(result.config), parent)
     client = store.client(to.store)
     try:
         recorded = client.get_run(run_id)

@@ -59,7 +59,8 @@ def experiment_id(to: Destination, name: str | None = None) -> str:
                 raise
     if found.lifecycle_stage != "active":
         raise TrtflowError(
-            f'the experiment "{name}" is deleted. Restore it, or set tracking.experiment.'
+            f'the experiment "{name}" is deleted. Restore it, with MLFLOW_TRACKING_URI set to the'
+            f" store:  mlflow experiments restore -x {found.experiment_id}"
         )
     return str(found.experiment_id)
 

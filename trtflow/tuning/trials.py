@@ -13,7 +13,7 @@ from trtflow.entry.job import Job
 from trtflow.entry.yaml_files import Tree, to_yaml
 from trtflow.records.manifest import open_engine, settle
 from trtflow.records.result import SWEEP_FILE, Failure, Result
-from trtflow.sweeps.batch import Batch, launcher_config
+from trtflow.sweeps.batch import Batch, composed_again
 from trtflow.sweeps.variants import SweepRecord, Variant
 from trtflow.system import files
 from trtflow.system.errors import TrtflowError
@@ -121,7 +121,9 @@ class Trials:
         words = prepare(overrides).overrides
         resumed = (self.folder / SWEEP_FILE).exists()
         self._record = (
-            SweepRecord.read(self.folder) if resumed else SweepRecord(words, Path.cwd(), (), True)
+            SweepRecord.read(self.folder)
+            if resumed
+            else SweepRecord.begun(words, (), is_search=True)
         )
         self._record.write(self.folder)
         settings = replace(settings, tracking=replace(settings.tracking, log_engines="none"))
@@ -129,7 +131,7 @@ class Trials:
             self.folder,
             settings,
             words,
-            launcher_config(words),
+            composed_again(words).whole(),
             self._working,
             lambda variant: None,
         )
