@@ -35,6 +35,15 @@ def pyramid(height="height", width="width"):
     )
 
 
+def test_a_length_just_under_a_strided_filter_does_not_fit():
+    model = graphs.write(
+        "(float[1,1,time] x) => (float[1,1,?] y) { y = Conv<strides=[320]>(x, w) }",
+        w=graphs.noise(1, 1, 400),
+    )
+    said = refused(model, "+dims.time=[128,16000,64000]", CPU)
+    assert "128 does not fit and 512 does" in said
+
+
 def test_a_size_that_does_not_fit_gets_the_nearest_that_does():
     words = [pyramid(), "+dims.height=[30,64,126]", "+dims.width=64", CPU, "~stages.batching"]
     assert "30 does not fit and 32 does" in refused(*words)

@@ -204,6 +204,39 @@ def test_a_saturated_probability_hides_no_change_in_its_score():
     assert not batching(model, *TEXT).length
 
 
+@pytest.mark.parametrize(
+    ("test", "is_padded"),
+    [
+        ("n = Size(ids)\n c = Greater(n, many)", False),  # only many long rows reach it
+        ("s = Shape<start=1>(ids)\n n = Add(s, many)\n c = Equal(n, more)", False),
+        ("n = Shape<start=1>(ids)\n c = Greater(n, more)", True),
+    ],
+)
+def test_a_test_of_a_size_that_is_computed_keeps_the_length(test, is_padded):
+    model = graphs.write(
+        f"""(int64[batch,length] ids, int64[batch,length] mask) => (float[batch,1] y) {{
+            {SCORED}\n {test}\n other = Neg(total)\n y = Where(c, other, total) }}""",
+        table=noise(37),
+        axis=[1],
+        **{name: value for name, value in {"many": 400, "more": 477}.items() if name in test},
+    )
+    found = batching(model, "+dims.batch=[1,4,16]", "+dims.length=[1,16,128]")
+    assert bool(found.length) == is_padded
+
+
+def test_padding_that_seldom_wins_a_maximum_keeps_the_length():
+    model = graphs.write(
+        """(float[batch,length,4] e, int64[batch,length] mask) => (float[batch,4] y) {
+            m = Cast<to=1>(mask)
+            u = Unsqueeze(m, last)
+            kept = Mul(e, u)
+            y = ReduceMax<keepdims=0>(kept, axis) }""",
+        last=[2],
+        axis=[1],
+    )
+    assert not batching(model, TEXT[0], "+dims.length=[24,32,64]").length
+
+
 def test_a_running_sum_within_rows_is_no_obstacle():
     assert batching(
         graphs.write(f"{ROWS} {{ a = Identity(one)\n y = CumSum(x, a) }}", one=1), RANGE

@@ -14,8 +14,8 @@ from conftest import RIGHT, refused, run
 from trtflow.config.settings import Preprocess
 from trtflow.records.manifest import read_manifest
 from trtflow.samples.files.choosing import evenly
-from trtflow.samples.files.reading import as_column
 from trtflow.samples.files.rows import choose_rows
+from trtflow.samples.files.values import as_column
 from trtflow.system.errors import TrtflowError
 
 CPU = ["backend=onnxruntime", "+dims.batch=[1,2,4]"]
@@ -227,6 +227,7 @@ PAIRS = [("Où; ça?", "Here, now", "1"), ("b b", "c", "0")]
         ("a.tsv", 'sentence\tlabel\n"Yes," he said\t1\n', [('"Yes," he said', "1")]),
         ("a.tsv", 'label\ttext\n1\t"a ""b""\nc"\n0\td\n', [('a "b"\nc', "1"), ("d", "0")]),
         ("a.tsv", 'text\tlabel\n"a\t1\nb"\t0\n', [('"a', "1"), ('b"', "0")]),
+        ("a.tsv", 'text\n"a\nb"\nc "" d\n', [('"a',), ('b"',), ('c "" d',)]),
         ("a.tsv", 'text\ttext_pair\n"a\tb"\n', [('"a', 'b"')]),
         ("a.tsv", 'text\n"a\nb\n15"\n', [('"a',), ("b",), ('15"',)]),
         ("a.tsv", 'label\ttext\n1\t "Jaws" is\n', [('"Jaws" is', "1")]),
@@ -298,6 +299,40 @@ def test_rows_without_a_sample_are_counted():
     Path("a.csv").write_text("file,label\na.png,0\n,1\n\n ,0\n")
     result = run(classifier(), *CPU, *NORMALIZED, "data=a.csv")
     assert "data: 2 rows have nothing in file, and are skipped." in result.notes
+
+
+def columns_of(name, content):
+    photo("a.png")
+    Path(name).write_text(content)
+    samples = samples_of(classifier(), *CPU, *NORMALIZED, f"data={name}")[1].values()
+    return {
+        key: [np.asarray(each[key]).tolist() for each in samples] for key in next(iter(samples))
+    }
+
+
+def test_columns_keep_what_they_hold():
+    rows = [
+        {"file": "a.png", "id": "7", "size": 2.5, "boxes": [[1, 2]], "labels": [0, 1]},
+        {"file": "a.png", "id": "8", "size": None, "boxes": [], "labels": [1, 0]},
+    ]
+    found = columns_of("a.jsonl", "\n".join(map(json.dumps, rows)))
+    assert [found[key] for key in ("id", "boxes", "labels")] == [
+        [row[key] for row in rows] for key in ("id", "boxes", "labels")
+    ]
+    np.testing.assert_equal(found["size"], [2.5, np.nan])
+    found = columns_of("a.csv", "file;query;code;size;label\na.png;1.1;007;;0,5\na.png;1.10;8;2;1")
+    assert (found["query"], found["code"]) == (["1.1", "1.10"], ["007", "8"])
+    np.testing.assert_equal([found["size"], found["labels"]], [[np.nan, 2], [0.5, 1]])
+
+
+def test_engines_with_their_classes_in_another_order_are_not_scored_together():
+    for seed in range(4):
+        photo(f"photos/{'ab'[seed % 2]}/{seed}.png", seed)
+    words = [classifier(), *CPU, *NORMALIZED, "data=photos"]
+    old, new = (run(*words, f"preprocess.classes={each}") for each in ("[a,b]", "[b,a]"))
+    words = ["pipeline=compare", f"engine={new.folder}", f"baseline={old.folder}"]
+    assert "classes in another order" in refused(*words, "compare.score=accuracy")
+    assert "classes in another order" in run(*words).warnings[0]
 
 
 def test_true_and_false_are_labels():

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 from test_files import photo, samples_of
 
+import graphs
 import trtflow
 from conftest import QUICK, RIGHT, refused, run, statuses
 from trtflow.config.settings import PyTorch
+from trtflow.samples.files import processors
 from trtflow.system import extras
 
 torch = pytest.importorskip("torch")
@@ -161,6 +163,29 @@ def whisper(transformers):
         **tokens,
     )
     return transformers.WhisperForConditionalGeneration(config).eval()
+
+
+def test_sounds_are_cut_and_padded_to_the_range(transformers, in_this_process):
+    soundfile = pytest.importorskip("soundfile")
+    transformers.Wav2Vec2FeatureExtractor(do_normalize=False).save_pretrained("processor")
+    Path("sounds").mkdir()
+    for name, count in (("click", 100), ("word", 8000), ("talk", 31 * 16000)):
+        soundfile.write(f"sounds/{name}.wav", np.full(count, 0.5), 16000)
+    model = graphs.write("(float[batch,time] x) => (float[batch,time] y) { y = Neg(x) }")
+    words = [model, "data=sounds", "preprocess.from=processor", CPU, "+dims.batch=1"]
+    assert "[1600,8000,480000]" in refused(*words)
+    result, seen = samples_of(*words, "+dims.time=8000")
+    assert [each["x"].sum() for each in seen.values()] == [50, 4000, 4000]
+    assert result.warnings == (
+        "data: 1 of 3 sounds were cut to 0.5 seconds."
+        " 1 sounds were padded with silence to 0.5 seconds.",
+    )
+
+
+def test_features_and_their_mask_share_a_length(transformers):
+    transformers.SeamlessM4TFeatureExtractor().save_pretrained("processor")
+    found = processors.examine(Path("processor").absolute(), "", "sound", False)
+    assert [each.dims[1] for each in found.gives] == ["frames", "frames"]
 
 
 def test_sounds_at_any_rate_for_an_encoder(transformers, in_this_process):

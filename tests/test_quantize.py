@@ -178,6 +178,13 @@ def test_never_claims_a_precision_that_the_engine_lacks():
     assert plain.engine.precision == "fp16" and "no node is in int8" in plain.warnings[-1]
 
 
+def test_a_graph_with_nothing_to_quantize_is_told_what_can_be():
+    np.savez("d.npz", x=noise(16, 8))
+    model = graphs.write("(float[batch,8] x) => (float[batch,8] y) { y = Tanh(x) }")
+    words = ["backend=onnxruntime", "+dims.batch=2", "data=d.npz", "precision=int8"]
+    assert "not recurrent layers" in run(model, *words, "validate.tolerance=0.1").warnings[-1]
+
+
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_a_model_that_arrives_converted_is_taken_as_it_is(dense, precision):
     made = run(*dense, f"precision={precision}", "backend=onnxruntime").engine.path

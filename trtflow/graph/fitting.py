@@ -14,7 +14,7 @@ from trtflow.graph.shapes import SizeCheck
 from trtflow.system.errors import TrtflowError
 
 Shapes = dict[str, Shape]
-_STRIDES = [2**power for power in range(1, 8)]
+_STRIDES = [2**power for power in range(1, 11)]
 _NEIGHBOURS = 16
 _MOST_INFERRED_NODES = 100_000  # in the search at one corner, which keeps it to seconds
 

@@ -87,6 +87,7 @@ def _broken_node(graph: onnx.GraphProto) -> str | None:
         if info.type.tensor_type.HasField("shape")
         and all(dim.HasField("dim_value") for dim in info.type.tensor_type.shape.dim)
     }
+    sizes |= {tensor.name: list(tensor.dims) for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "Reshape" and {node.input[0], node.output[0]} <= sizes.keys():
             before, after = sizes[node.input[0]], sizes[node.output[0]]
@@ -94,6 +95,21 @@ def _broken_node(graph: onnx.GraphProto) -> str | None:
                 return f'node "{node.name}" reshapes {before} to {after}'
         elif node.op_type in _WINDOWS and {node.input[0], node.output[0]} <= sizes.keys():
             before, after = sizes[node.input[0]], sizes[node.output[0]]
-            if min(after[2:], default=1) <= 0 < min(before):
+            is_empty = min(after[2:], default=1) <= 0
+            if min(before) > 0 and (is_empty or _is_under_filter(node, before, sizes)):
                 return f'node "{node.name}" has a window that is larger than its input, {before}'
     return None
+
+
+def _is_under_filter(
+    node: onnx.NodeProto, shape: list[int], sizes: Mapping[str, list[int]]
+) -> bool:
+    """ONNX's inference rounds toward zero, so it gives an input just under a strided filter a place."""
+    given = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    if node.op_type != "Conv" or given.get("auto_pad", b"").startswith(b"SAME"):
+        return False
+    if not (kernel := sizes.get(node.input[1], [])[2:]):
+        return False
+    pads = np.reshape(given.get("pads", [0, 0] * len(kernel)), (2, -1)).sum(0)
+    reach = (np.array(kernel) - 1) * given.get("dilations", 1) + 1
+    return bool((shape[2:] + pads < reach).any())

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtflow.samples.cases import ROLES, Cases
-from trtflow.samples.files.reading import as_column
+from trtflow.samples.files.values import as_column
 from trtflow.samples.records import LABELS, Arrays
 from trtflow.system.errors import TrtflowError, listed
 

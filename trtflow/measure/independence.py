@@ -22,6 +22,7 @@ from trtflow.config.precisions import FP32
 from trtflow.graph.cached import facts_of
 from trtflow.graph.decision_scores import with_scores
 from trtflow.graph.row_sizes import first_across_rows
+from trtflow.graph.size_tests import first_computed_test
 from trtflow.measure.reference import Reference
 from trtflow.runtime.padding import crop, fill
 from trtflow.samples.cases import Cases
@@ -193,6 +194,7 @@ class _Tests:
         padded = sorted({extent(shapes, length)[1] for shapes in sizes})
         low, longest = self._lowest(length, 1), padded[-1]
         rows = max(self._lowest(None, 0), min(max(extent(s, length)[0] for s in sizes), 2))
+        self._refuse_computed_tests(length, sizes, low, longest)
         tried = {*self._to_try(low, longest), *padded[:-1], *(size - 1 for size in padded)}
         found, reference = None, self._with_scores()
         for tokens in sorted(size for size in tried if size >= low):
@@ -215,6 +217,19 @@ class _Tests:
         names = [*length.axes, *self._outputs]
         return replace(found, axes={name: found.axes[name] for name in names if name in found.axes})
 
+    def _refuse_computed_tests(
+        self, length: Length, sizes: list[dict[str, Shape]], low: int, longest: int
+    ) -> None:
+        fewest = self._lowest(None, 0)
+        more = min(fewest + 1, max(extent(shapes, length)[0] for shapes in sizes))
+        calls = {
+            tokens: self._sample(resized(sizes[0], length, rows, tokens))
+            for rows, tokens in ((fewest, low), (more, longest))
+        }
+        scratch = self._context.cache.new_folder()
+        if node := first_computed_test(self._cases.model.path, calls, scratch):
+            raise _Obstacle(f"the {node} tests a size other than the length")
+
     def _with_scores(self) -> Reference:
         model, context = self._cases.model, self._context
         path = with_scores(model.path, context.cache.new_folder())
@@ -223,13 +238,22 @@ class _Tests:
         )
 
     def _rare(self, sample: Arrays, length: Length) -> Iterator[Arrays]:
-        """What samples seldom have: a long masked end, other flags all off, and indices of -1."""
+        """What samples seldom have: a long masked end, one token throughout, other flags all off,
+        and indices of -1."""
         mask, domains = sample[length.mask], self._cases.domains
         first_only = np.zeros_like(mask)
         first_only[:, 0] = 1
         yield sample | {length.mask: first_only}
         full = sample | {length.mask: np.ones_like(mask)}
         others = {name: array for name, array in sample.items() if name != length.mask}
+        yield (
+            full
+            | {  # padding can't win a maximum over many different values
+                name: array[:, :1].repeat(array.shape[1], 1)
+                for name, array in others.items()
+                if length.axes.get(name) == (1,)
+            }
+        )
         flags = [n for n in others if n in length.axes and domains[n].high <= 2]
         if flags:
             yield full | {name: np.zeros_like(others[name]) for name in flags}

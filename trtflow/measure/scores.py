@@ -12,7 +12,7 @@ from trtflow.measure.accuracy import answers, most_accurate
 from trtflow.measure.budget import ACCURACY, score_function
 from trtflow.measure.scoring import ruined
 from trtflow.samples.cases import Case, Cases, output_axis
-from trtflow.samples.records import Arrays
+from trtflow.samples.records import Arrays, stacked
 from trtflow.system.errors import TrtflowError, describe, listed
 
 _Z = 1.96
@@ -37,16 +37,6 @@ class Samples(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._names)
-
-
-def stacked(rows: Sequence[Any]) -> np.ndarray:
-    """One array; where the rows differ in shape, an array of arrays."""
-    if len({np.shape(row) for row in rows}) == 1 and not isinstance(rows[0], str):
-        return np.stack(rows)
-    ragged = np.empty(len(rows), object)
-    for index, row in enumerate(rows):
-        ragged[index] = row
-    return ragged
 
 
 class Scores:

@@ -1,8 +1,10 @@
 """Samples as they are read."""
 
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,16 @@ class Record:
     """Of its rows, where each is a file or a line."""
     columns: Arrays = field(default_factory=dict)
     """Labels, and whatever else the data has for each row."""
+
+
+def stacked(rows: Sequence[Any]) -> np.ndarray:
+    """One array; where the rows differ in shape, an array of arrays."""
+    if len({np.shape(row) for row in rows}) == 1 and not isinstance(rows[0], str):
+        return np.stack(rows)
+    ragged = np.empty(len(rows), object)
+    for index, row in enumerate(rows):
+        ragged[index] = row
+    return ragged
 
 
 def save_arrays(path: Path, arrays: Arrays) -> None:

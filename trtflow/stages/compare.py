@@ -47,6 +47,14 @@ def compare_engines(
     new, model, settings = provenance.recalled(engine, settings, context, other_data=True)
     if max_drops and not settings.data:
         raise TrtflowError("a score needs labelled samples:  data=FILE")
+    now, before = new.manifest.preprocessing, old.manifest.preprocessing
+    if now and before and (change := now.renumbered(before)):
+        problem = (
+            f"the engine has {change} than the baseline, so the same arrays mean other things."
+        )
+        if max_drops:
+            raise TrtflowError(f"{problem} Score each in its own run, with validate.score.")
+        context.warn(problem)
     profiles = shared_range(new.profiles, old.profiles)
     cases = cases_for(
         model, new.manifest.inputs, profiles, settings.sampling, context, columns=bool(max_drops)

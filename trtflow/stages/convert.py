@@ -8,7 +8,7 @@ from trtflow import backends
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Skipped
 from trtflow.config.precisions import FP16, FP32, precision_named
 from trtflow.graph.cached import content_hash
-from trtflow.graph.facts import Scale
+from trtflow.graph.facts import WEIGHTED, Scale
 from trtflow.precision import tables
 from trtflow.precision.request import Request
 from trtflow.system import files
@@ -103,6 +103,8 @@ def convert(
     precision = conversion.reached(settings.precision)
     if precision != settings.precision:
         why = f": {conversion.kept[-1].reason}" if conversion.kept else ""
+        if asked.is_quantized and not network.operators.keys() & WEIGHTED:
+            why = ": convolutions and products are quantized, not recurrent layers or other nodes"
         if not why and any(tensor.dtype == "float64" for tensor in model.inputs):
             why = ": only fp32 nodes are converted. Export the model in float32"
         context.warn(f"no node is in {settings.precision}, so the engine is {precision}{why}.")

@@ -39,6 +39,8 @@ class Chosen:
     """Of a table, the columns with the texts or the files' names."""
     skipped: int = 0
     """How many rows have nothing in those."""
+    is_json: bool = False
+    """Whether the other columns' values have their own types."""
 
     @property
     def files(self) -> list[Path]:

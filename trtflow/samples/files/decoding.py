@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trtflow.artifacts import Model, Preprocessing, Tensor
+from trtflow.artifacts import Model, Tensor
 from trtflow.graph.images import channel_axis, image_input
 from trtflow.samples.files import processors
+from trtflow.samples.files.sounds import open_sound
 from trtflow.samples.records import Arrays
 from trtflow.system import worker
 from trtflow.system.errors import TrtflowError, describe, listed
@@ -27,10 +28,13 @@ class Decoded:
     batches: dict[Path, list[int]]
     """Each .npz, with the numbers of the files that are its rows."""
     cut: int
+    padded: int
 
 
-def decode(paths: Sequence[Path], model: Model, folder: Path) -> Decoded:
-    """Samples of one shape share a file."""
+def decode(
+    paths: Sequence[Path], model: Model, lengths: tuple[int, int | None], folder: Path
+) -> Decoded:
+    """Samples of one shape share a file. Sounds are brought between `lengths`."""
     from trtflow.samples.files.pixels import open_image, white_of
 
     assert model.preprocessing is not None
@@ -39,16 +43,23 @@ def decode(paths: Sequence[Path], model: Model, folder: Path) -> Decoded:
     if model.processor and not how.crops:
         library = processors.load(model.processor.folder, how.medium, model.processor.trusts_code)
 
-    def read(path: Path) -> tuple[Arrays, bool]:
+    def read(path: Path) -> tuple[Arrays, int]:
+        """With how many samples were added to a sound; below zero if it was cut."""
         try:
-            sample: Any = open_image(path, white) if white else _open_sound(path, how)
+            sample: Any = (
+                open_image(path, white) if white else open_sound(path, how.sample_rate or 0)
+            )
         except Exception as error:
             raise TrtflowError(f"data: {path} is damaged: {describe(error)}") from None
-        is_cut = isinstance(sample, np.ndarray) and len(sample) > (how.max_length or np.inf)
+        added = 0
+        if isinstance(sample, np.ndarray):
+            fewest, most = lengths
+            fitted = np.pad(sample, (0, max(fewest - len(sample), 0)))[:most]
+            sample, added = fitted, len(fitted) - len(sample)
         arrays = processors.apply(library, sample) if library else {}
         if how.medium == "image":
             arrays = _with_image(arrays, sample, model)
-        return _by_inputs(arrays, model.inputs), is_cut
+        return _by_inputs(arrays, model.inputs), added
 
     batches: dict[Path, list[int]] = {}
     held: defaultdict[object, dict[int, Arrays]] = defaultdict(dict)
@@ -63,28 +74,19 @@ def decode(paths: Sequence[Path], model: Model, folder: Path) -> Decoded:
             batches[file] = list(rows)
         held.clear()
 
-    cut, size, step = 0, 0, 4 * worker.cores()
+    cut, padded, size, step = 0, 0, 0, 4 * worker.cores()
     with ThreadPoolExecutor(worker.cores()) as pool:
         for start in range(0, len(paths), step):
             worker.report(f"{how.medium} {start + 1} of {len(paths)}")
-            for number, (arrays, is_cut) in enumerate(pool.map(read, paths[start : start + step])):
+            for number, (arrays, added) in enumerate(pool.map(read, paths[start : start + step])):
                 held[tuple(array.shape for array in arrays.values())][start + number] = arrays
-                cut, size = cut + is_cut, size + sum(array.nbytes for array in arrays.values())
+                cut, padded = cut + (added < 0), padded + (added > 0)
+                size += sum(array.nbytes for array in arrays.values())
             if size > _MOST_HELD:
                 flush()
                 size = 0
     flush()
-    return Decoded(batches, cut)
-
-
-def _open_sound(path: Path, how: Preprocessing) -> np.ndarray:
-    import soundfile
-    import soxr
-
-    channels, rate = soundfile.read(path, dtype="float32", always_2d=True)
-    if not len(channels):
-        raise ValueError("it holds no sound")
-    return np.asarray(soxr.resample(channels.mean(1), rate, how.sample_rate))
+    return Decoded(batches, cut, padded)
 
 
 def _with_image(processed: Arrays, image: "Image", model: Model) -> Arrays:

@@ -166,15 +166,15 @@ def _for_images(processor: Any, blank: Processor) -> Processor:
 
 
 def _seen(trials: Sequence[Arrays], names: Mapping[int, str]) -> tuple[Tensor, ...]:
-    """The first trial's tensors. Axes that differed in another have these names."""
-    tensors = []
+    """The first trial's tensors. Axes that differed in another have these names; those that
+    differed alike share one."""
+    tensors, named = [], dict[tuple[int, ...], str]()
     for index, (name, array) in enumerate(trials[0].items()):
-        dims = [
-            names.get(axis, f"{name}_{array.ndim + axis}")
-            if len({trial[name].shape[axis] for trial in trials}) > 1
-            else None
-            for axis in range(1 - array.ndim, 0)
-        ]
+        dims: list[str | None] = []
+        for axis in range(1 - array.ndim, 0):
+            sizes = tuple(trial[name].shape[axis] for trial in trials)
+            own = names.get(axis, f"{name}_{array.ndim + axis}")
+            dims.append(named.setdefault(sizes, own) if len(set(sizes)) > 1 else None)
         tensors.append(Tensor(index, name, array.dtype.name, array.shape, ("batch", *dims)))
     return tuple(tensors)
 

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,13 +10,14 @@ from trtflow.artifacts import Context, Model, Profiles
 from trtflow.graph.cached import versions
 from trtflow.samples.files.choosing import Chosen, Item
 from trtflow.samples.files.decoding import Decoded
+from trtflow.samples.files.sounds import lengths_for
 from trtflow.samples.files.tokens import Tokens
+from trtflow.samples.files.values import as_column, column_of
 from trtflow.samples.records import LABELS, Arrays, Record
 from trtflow.system import extras
 from trtflow.system.errors import TrtflowError, listed
 
 _SPLITS = ("train", "val", "valid", "validation", "dev", "test")
-_TRUTHS = {"false": "0", "true": "1"}
 
 
 class Reader:
@@ -47,7 +46,7 @@ class Reader:
             items = tuple(sorted(items, key=lambda item: str(item.columns.get(LABELS))))
             yield from self._tokens(profiles).batches(items)
             return
-        for file, numbers in self._decoded().batches.items():
+        for file, numbers in self._decoded(profiles).batches.items():
             with np.load(file) as arrays:
                 inputs = {t.name: arrays[f"arr_{at}"] for at, t in enumerate(self._model.inputs)}
             yield [items[number] for number in numbers], inputs
@@ -56,18 +55,24 @@ class Reader:
         key = ("tokens", self._model.sha256, profiles)
         return self._context.once(key, lambda: Tokens(self._model, profiles))
 
-    def _decoded(self) -> Decoded:
+    def _lengths(self, profiles: Profiles) -> tuple[int, int | None]:
+        is_sound = self._chosen.medium == "sound"
+        return lengths_for(self._model, profiles) if is_sound else (0, None)
+
+    def _decoded(self, profiles: Profiles) -> Decoded:
+        lengths = self._lengths(profiles)
+
         def decode(folder: Path) -> Decoded:
             for module in ("soundfile", "soxr") if self._chosen.medium == "sound" else ():
                 extras.require(module, "reading sounds")
-            paths = self._chosen.files
+            arguments = (self._chosen.files, self._model, lengths, folder)
             target = "samples.files.decoding.decode"
-            decoded: Decoded = self._context.extras.call(target, paths, self._model, folder)
+            decoded: Decoded = self._context.extras.call(target, *arguments)
             return decoded
 
         return self._context.once(
-            ("decoded", self._sha256),
-            lambda: self._context.cached((self._sha256, self.key), decode),
+            ("decoded", self._sha256, lengths),
+            lambda: self._context.cached((self._sha256, self.key, lengths), decode),
         )
 
     def what_was_cut(self, profiles: Profiles) -> str | None:
@@ -75,11 +80,15 @@ class Reader:
         assert how is not None
         if how.medium == "text":
             tokens = self._tokens(profiles)
-            count, limit = tokens.count_cut(items), f"{tokens.most} tokens"
-        else:
-            count = self._decoded().cut
-            limit = f"{(how.max_length or 0) / (how.sample_rate or 1):g} seconds"
-        return f"{count} of {len(items)} {how.medium}s were cut to {limit}." if count else None
+            cut = tokens.count_cut(items)
+            return f"{cut} of {len(items)} texts were cut to {tokens.most} tokens." if cut else None
+        decoded, said = self._decoded(profiles), []
+        fewest, most = ((each or 0) / (how.sample_rate or 1) for each in self._lengths(profiles))
+        if decoded.cut:
+            said.append(f"{decoded.cut} of {len(items)} sounds were cut to {most:g} seconds.")
+        if decoded.padded:
+            said.append(f"{decoded.padded} sounds were padded with silence to {fewest:g} seconds.")
+        return " ".join(said) or None
 
 
 def _class_numbers(labels: Sequence[str], model: Model, context: Context) -> dict[str, int]:
@@ -116,15 +125,7 @@ def _columns(chosen: Chosen, class_numbers: dict[str, int]) -> Arrays:
     values = {name: [item.columns.get(name, "") for item in chosen.items] for name in names}
     if LABELS in values:
         values[LABELS] = [class_numbers.get(str(label), label) for label in values[LABELS]]
-    return {name: as_column(column) for name, column in values.items()}
-
-
-def as_column(values: list[Any]) -> np.ndarray:
-    """Numbers where every value is one, since a CSV and a folder's name have only text."""
-    texts = [str(int(value) if isinstance(value, bool) else value) for value in values]
-    if all(text.lower() in _TRUTHS for text in texts):
-        texts = [_TRUTHS[text.lower()] for text in texts]
-    for kind in (np.int64, np.float64):
-        with suppress(ValueError, OverflowError):
-            return np.array(texts, kind)
-    return np.array(texts, object)
+    return {
+        name: column_of(column, is_label=name == LABELS, is_json=chosen.is_json)
+        for name, column in values.items()
+    }

@@ -1,7 +1,6 @@
 """A table's rows as samples."""
 
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
@@ -28,7 +27,8 @@ def choose_rows(path: Path, asked: Preprocess, seed: int) -> Chosen:
             empty += 1
             continue
         total += 1
-        labels.add(others.get(LABELS))
+        if not isinstance(label := others.get(LABELS, ""), list | dict):
+            labels.add(str(label))
         has_only_pairs = has_only_pairs and texts[0].count("\t") == 1
     if not total:
         raise TrtflowError(f"data: {path} holds no text in {listed(columns)}.")
@@ -40,8 +40,10 @@ def choose_rows(path: Path, asked: Preprocess, seed: int) -> Chosen:
         else:
             texts = tuple(map(str.strip, texts[0].split("\t"))) if has_only_pairs else texts
             items.append(Item(f"line {line} of {path.name}", texts, others))
-    names = tuple(sorted(str(each) for each in labels - {None, ""}))
-    chosen = Chosen("text", tuple(items), total, names, tuple(columns), empty)
+    names = tuple(sorted(labels - {""}))
+    chosen = Chosen(
+        "text", tuple(items), total, names, tuple(columns), empty, path.suffix.lower() == ".jsonl"
+    )
     if isinstance(file := items[0].content, Path):
         # Samples take their roles in turn, so labels that alternate would each get one role.
         items.sort(key=lambda item: str(item.columns.get(LABELS)))
@@ -78,9 +80,6 @@ def _split(
 
 
 def _plain(value: Any) -> Any:
-    """A list or an object of a .jsonl stays JSON, since a column is one array."""
-    if isinstance(value, list | dict):
-        return json.dumps(value)
     if value is None:
         return ""
     return value.strip() if isinstance(value, str) else value

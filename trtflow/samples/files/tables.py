@@ -13,6 +13,7 @@ from trtflow.system.errors import TrtflowError
 
 ENDINGS = (".txt", ".csv", ".tsv", ".jsonl")
 Row = dict[str, Any]
+_DECIMAL_COMMA = re.compile(r"\A(-?\d+),(\d+(?:[eE][-+]?\d+)?)\Z")
 _LONGEST_CELL = 2**24
 
 
@@ -75,6 +76,8 @@ def _cells(file: TextIO, quoted: bool) -> Iterator[tuple[int, Row]]:
                     f"line {reader.line_num} has {len(cells)} cells, and the header {len(names)}."
                     f' Put quotes around a text with "{separator}" in it.'
                 )
+            if separator == ";":  # Excel writes those where the comma is the decimal mark
+                cells = [_DECIMAL_COMMA.sub(r"\1.\2", cell) for cell in cells]
             yield (
                 reader.line_num,
                 dict(itertools.zip_longest(names, cells[: len(names)], fillvalue="")),
@@ -106,7 +109,7 @@ def _is_quoted_tsv(file: TextIO) -> bool:
             return False
 
     file.seek(0)
-    doubles_quotes = any('""' in line for line in file)
+    doubles_quotes = any(re.search(r'(^|\t)"[^\t]*""', line) for line in file)
     return is_regular(quoted=True) and (doubles_quotes or not is_regular(quoted=False))
 
 
