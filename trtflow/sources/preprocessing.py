@@ -7,7 +7,6 @@ from trtflow.artifacts import Context, Medium, Model, Preprocessing, Processor
 from trtflow.config.settings import Preprocess, PyTorch
 from trtflow.graph.cached import versions
 from trtflow.graph.images import channel_axis, image_input, image_size
-from trtflow.samples.files.columns import FOR_TEXTS
 from trtflow.sources import repositories
 from trtflow.system import extras
 from trtflow.system.errors import TrtflowError
@@ -40,6 +39,8 @@ def find_processor(
 
 
 def _other_medium(given: Medium, subject: str, wanted: Medium) -> TrtflowError:
+    from trtflow.samples.files.columns import FOR_TEXTS
+
     advice = f" {FOR_TEXTS}" if wanted == "text" else ""
     return TrtflowError(f"data holds {given}s, but {subject} {wanted}s.{advice}")
 
