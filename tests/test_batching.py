@@ -209,7 +209,10 @@ def test_a_saturated_probability_hides_no_change_in_its_score():
     [
         ("n = Size(ids)\n c = Greater(n, many)", False),  # only many long rows reach it
         ("s = Shape<start=1>(ids)\n n = Add(s, many)\n c = Equal(n, more)", False),
+        ("n = Size(ids)\n d = Sub(n, many)\n c = Greater(d, zero)", False),
+        ("n = Size(ids)\n d = Div(n, many)\n c = Greater(d, two)", False),
         ("n = Shape<start=1>(ids)\n c = Greater(n, more)", True),
+        ("n = Size(ids)\n c = Equal(n, zero)", True),
     ],
 )
 def test_a_test_of_a_size_that_is_computed_keeps_the_length(test, is_padded):
@@ -218,7 +221,11 @@ def test_a_test_of_a_size_that_is_computed_keeps_the_length(test, is_padded):
             {SCORED}\n {test}\n other = Neg(total)\n y = Where(c, other, total) }}""",
         table=noise(37),
         axis=[1],
-        **{name: value for name, value in {"many": 400, "more": 477}.items() if name in test},
+        **{
+            name: value
+            for name, value in {"many": 400, "more": 477, "zero": 0, "two": 2}.items()
+            if name in test
+        },
     )
     found = batching(model, "+dims.batch=[1,4,16]", "+dims.length=[1,16,128]")
     assert bool(found.length) == is_padded

@@ -284,7 +284,9 @@ def test_names_of_files_are_the_samples_unless_a_column_is_named():
     captions = "image,caption\na.png,a cat\nb.png,a dog\n"
     photo("a.png")
     assert texts("a.csv", captions, columns=("caption",))[0] == ("a cat", "a.png")
-    with pytest.raises(TrtflowError, match=r"line 3 of a.csv names b.png, but there is no"):
+    with pytest.raises(
+        TrtflowError, match=r'(?s)line 3 of a.csv names b.png.*columns=\["caption"\]'
+    ):
         texts("a.csv", captions)
     with pytest.raises(TrtflowError, match=r"line 1 of a.txt names c.wav, but there is no"):
         texts("a.txt", "c.wav\n")
@@ -323,6 +325,14 @@ def test_columns_keep_what_they_hold():
     found = columns_of("a.csv", "file;query;code;size;label\na.png;1.1;007;;0,5\na.png;1.10;8;2;1")
     assert (found["query"], found["code"]) == (["1.1", "1.10"], ["007", "8"])
     np.testing.assert_equal([found["size"], found["labels"]], [[np.nan, 2], [0.5, 1]])
+    found = columns_of(
+        "a.csv", "file;weight;flag;label\na.png;1;True;1,1\na.png;1.0;true;1,10\na.png;1;TRUE;3"
+    )
+    assert (found["weight"], found["flag"], found["labels"]) == (
+        [1] * 3,
+        [1] * 3,
+        ["1,1", "1,10", "3"],
+    )
 
 
 def test_engines_with_their_classes_in_another_order_are_not_scored_together():

@@ -173,6 +173,9 @@ def test_sounds_are_cut_and_padded_to_the_range(transformers, in_this_process):
         soundfile.write(f"sounds/{name}.wav", np.full(count, 0.5), 16000)
     model = graphs.write("(float[batch,time] x) => (float[batch,time] y) { y = Neg(x) }")
     words = [model, "data=sounds", "preprocess.from=processor", CPU, "+dims.batch=1"]
+    for most in (9000, 10000):  # neither range cuts it, so it is decoded once
+        run(*words, "data=sounds/word.wav", f"+dims.time=[4000,8000,{most}]")
+    assert len(list(Path().glob("**/entries/**/0.npz"))) == 1
     assert "[1600,8000,480000]" in refused(*words)
     result, seen = samples_of(*words, "+dims.time=8000")
     assert [each["x"].sum() for each in seen.values()] == [50, 4000, 4000]

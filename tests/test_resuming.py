@@ -12,6 +12,8 @@ import graphs
 import trtflow
 from conftest import run
 from graphs import noise
+from trtflow.report.ranking import rank
+from trtflow.sources import lookup
 from trtflow.sweeps.task import Task
 from trtflow.sweeps.variants import SweepRecord
 
@@ -63,12 +65,12 @@ def test_a_model_that_changes_during_a_sweep_leaves_no_best():
     results = sweep(*CPU, graphs.dense(), "+dims.batch=1,2", "jobs=1", *stage)
     assert len({result.model.sha256 for result in results}) == 2
     assert not results.ok and results.best is None
+    assert not any(row.best for row in rank(lookup.results_in(results.folder)))
 
 
 def test_resume_refuses_a_changed_metric():
-    Path("judge.py").write_text(
-        "from trtflow.measure.metrics import cosine\nm = lambda *a: cosine(*a)"
-    )
+    code = "import functools, trtflow.measure.metrics as own\nm = functools.partial(own.cosine)"
+    Path("judge.py").write_text(code)
     folder = stopped("validate.metric=judge.m", "validate.metric_min=0.9")
     Path("judge.py").write_text("m = lambda *a: 0")
     with pytest.raises(trtflow.TrtflowError, match=r"judge\.py has changed"):
@@ -78,6 +80,7 @@ def test_resume_refuses_a_changed_metric():
 def test_resume_needs_the_key_and_the_store_that_the_environment_gave(monkeypatch):
     monkeypatch.setenv(KEY, "k" * 32)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "team.db")
+    assert SweepRecord.begun((), (), tracks=True).variables == (KEY, "MLFLOW_TRACKING_URI")
     folder = stopped()
     task = Task(folder, Path.cwd(), dict(enumerate(SweepRecord.read(folder).variants)))
     monkeypatch.setenv(KEY, "j" * 32)
@@ -85,7 +88,7 @@ def test_resume_needs_the_key_and_the_store_that_the_environment_gave(monkeypatc
         resume(folder)
     monkeypatch.delenv(KEY)
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
-    with pytest.raises(trtflow.TrtflowError, match=f"{KEY}, MLFLOW_TRACKING_URI"):
+    with pytest.raises(trtflow.TrtflowError, match=f"with {KEY} set"):
         resume(folder)
     with pytest.raises(trtflow.TrtflowError, match=f"this node lacks {KEY}"):
         task(SimpleNamespace(variant=1))

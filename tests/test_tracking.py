@@ -294,6 +294,15 @@ def test_a_table_of_images_is_uploaded_with_them(made_store):
     assert run("pipeline=verify", f"engine={built.folder}", *QUICK).data.sha256 == built.data.sha256
 
 
+def test_a_table_whose_images_are_elsewhere_is_not_uploaded(made_store):
+    made_store("outputs/mlflow.db")
+    photo("a.png")
+    Path("list.txt").write_text(str(Path("a.png").absolute()))
+    words = [ON, RUNS_HERE, classifier(), *NORMALIZED, "+dims.batch=1", "data=list.txt"]
+    result = run(*words, "tracking.log_data=true")
+    assert not result.mlflow.data_uri and "not uploaded" in result.warnings[-1]
+
+
 def test_samples_that_changed_since_the_run_are_not_uploaded(made_store):
     made_store("outputs/mlflow.db")
     np.savez("d.npz", x=noise(4, 32))

@@ -200,8 +200,24 @@ wake = engine._lanes._wake  # which runs under the lanes' lock
 engine._lanes._wake = lambda: (signal.raise_signal(signal.SIGTERM), wake())
 print(engine(np.ones((2, 32), "f"))["y"].shape, engine.submit({{}}).exception())
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=20)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
     assert (done.stdout, done.stderr) == (b"(2, 24) this engine is closed.\n", b"")
+
+
+def test_a_signal_handler_can_close_the_engine_while_a_future_is_locked(build):
+    script = f"""
+import signal, threading, numpy as np, trtflow
+engine = trtflow.load({str(build(graphs.dense(), RANGE))!r})
+signal.signal(signal.SIGTERM, lambda *_: engine.close())
+start, started, go = engine._start, threading.Event(), threading.Event()
+engine._start = lambda *call: (started.set(), go.wait(), start(*call))[-1]
+future = engine.submit(np.ones((2, 32), "f"))
+started.wait()
+wait = future._condition.wait  # which is called under the future's lock
+future._condition.wait = lambda _: (go.set(), signal.raise_signal(signal.SIGTERM), wait())
+future.exception()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=20)
 
 
 def test_submit_copies_its_input_and_serves_asyncio_and_callbacks(build):

@@ -1,8 +1,7 @@
 """One run: checking its config, running its stages, and leaving its record."""
 
 import errno
-import inspect
-import os
+import sys
 import time
 import traceback
 from collections.abc import Sequence
@@ -37,7 +36,7 @@ from trtflow.entry.yaml_files import Tree, to_yaml
 from trtflow.flow.context import DataPart
 from trtflow.flow.hooks import Hook
 from trtflow.flow.runner import Invocation, Outcome, paths_in, run_prechecks, run_stages
-from trtflow.flow.typed import check, locate
+from trtflow.flow.typed import check
 from trtflow.flow.wiring import Pipeline, wire
 from trtflow.measure.budget import own_functions
 from trtflow.records.encryption import cipher_for
@@ -90,10 +89,17 @@ class Job:
         ]
         paths = paths_in([self.settings.tensorrt.plugins, named])
         if judge := self.stages.giving(Validation, "metric_decides"):
-            modules = (inspect.getmodule(locate(name)) for name in own_functions(judge.settings))
-            sources = (getattr(module, "__file__", None) for module in modules)
-            paths += [Path(os.path.relpath(source)) for source in sources if source]
+            paths += filter(None, map(_source_of, own_functions(judge.settings)))
         return {str(path): files.sha256(path) if path.is_file() else None for path in paths}
+
+
+def _source_of(function: str) -> Path | None:
+    """Its module's file. One in the project is named from there, as the project may move."""
+    module = sys.modules.get(function.replace(":", ".").rpartition(".")[0])
+    if not (source := getattr(module, "__file__", None)):
+        return None
+    path = Path(source).absolute()
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def settings_from(tree: Tree) -> Settings:

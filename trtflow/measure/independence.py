@@ -238,7 +238,7 @@ class _Tests:
         )
 
     def _rare(self, sample: Arrays, length: Length) -> Iterator[Arrays]:
-        """What samples seldom have: a long masked end, one token throughout, other flags all off,
+        """What samples seldom have: a long masked end, two tokens in turn, other flags all off,
         and indices of -1."""
         mask, domains = sample[length.mask], self._cases.domains
         first_only = np.zeros_like(mask)
@@ -249,7 +249,7 @@ class _Tests:
         yield (
             full
             | {  # padding can't win a maximum over many different values
-                name: array[:, :1].repeat(array.shape[1], 1)
+                name: array[:, np.arange(array.shape[1]) % 2]
                 for name, array in others.items()
                 if length.axes.get(name) == (1,)
             }

@@ -1,12 +1,12 @@
 """Comparing runs: their order, their ties, and the front of time against error."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 from trtflow.artifacts import Timing
-from trtflow.records.result import Failure, Result
+from trtflow.records.result import SWEEP_FILE, Failure, Result
 
 T = TypeVar("T")
 NOISE_FLOOR = 0.02
@@ -102,10 +102,40 @@ def rank(results: Mapping[str, Result], objective: str = "latency") -> list[Row]
         is_one_group = len({row.group for row in ranked if _registered_as(row) == name}) == 1
         if is_one_group and (own := [row for row in verified if _registered_as(row) == name]):
             best.add(own[0].name)
+    best -= _of_mixed_sweeps(rows)
     ranked = [replace(row, best=row.name in best) for row in ranked]
     names = {row.name for row in ranked}
     rest = [row for row in rows if row.name not in names]
     return ranked + sorted(rest, key=lambda row: row.result.error is not None)
+
+
+def first_mixed(results: Iterable[Result]) -> str | None:
+    """A file or folder that two variants read in the same way, and found different."""
+    seen: dict[str, str] = {}
+    for result in results:
+        if not (model := result.model):
+            continue
+        config, how = result.config, model.preprocessing
+        read = [(model.uri, model.sha256, (how, config.get("pytorch")) if model.is_derived else ())]
+        if data := result.data:
+            read.append((data.uri, data.sha256, (how, config["seed"]) if how else ()))
+        read += [(path, sha256, ()) for path, sha256 in result.files.items() if sha256]
+        for uri, sha256, way in read:
+            if seen.setdefault(repr((uri, way)), sha256) != sha256 and Path(uri).exists():
+                return uri
+    return None
+
+
+def _of_mixed_sweeps(rows: Iterable[Row]) -> set[str]:
+    sweeps: dict[Path, list[Row]] = {}
+    for row in rows:
+        sweeps.setdefault(row.result.folder.parent, []).append(row)
+    return {
+        row.name
+        for folder, own in sweeps.items()
+        if (folder / SWEEP_FILE).exists() and first_mixed(row.result for row in own)
+        for row in own
+    }
 
 
 def rank_by_score(results: Mapping[str, Result], scores: Mapping[str, Timing]) -> list[Row]:

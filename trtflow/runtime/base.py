@@ -344,10 +344,13 @@ class HostEngine(LoadedEngine):
 
 
 def _interrupts_a_call() -> bool:
-    """As a signal handler can. The call may hold locks that it frees only once that has returned."""
+    """As a signal handler can. A call, or a wait for a future, may hold a lock until that returns."""
+    if threading.current_thread() is not threading.main_thread():
+        return False
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    modules = (frame.f_globals.get("__package__") for frame in frames)
-    return __package__ in itertools.dropwhile(lambda package: package == __package__, modules)
+    packages = (frame.f_globals.get("__package__") for frame in frames)
+    interrupted = itertools.dropwhile(lambda package: package == __package__, packages)
+    return not {__package__, "concurrent.futures"}.isdisjoint(interrupted)
 
 
 def _looseness(profile: Profile, shapes: Mapping[str, Shape]) -> tuple[int, int]:

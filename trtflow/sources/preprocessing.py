@@ -39,9 +39,11 @@ def find_processor(
 
 
 def _other_medium(given: Medium, subject: str, wanted: Medium) -> TrtflowError:
-    from trtflow.samples.files.columns import FOR_TEXTS
-
-    advice = f" {FOR_TEXTS}" if wanted == "text" else ""
+    advice = (
+        " To read a table's texts, name their column with preprocess.columns."
+        if wanted == "text"
+        else ""
+    )
     return TrtflowError(f"data holds {given}s, but {subject} {wanted}s.{advice}")
 
 

@@ -7,7 +7,7 @@ from trtflow.report.ranking import rank
 from trtflow.sources import lookup
 from trtflow.system.errors import TrtflowError
 from trtflow.tracking import tracker
-from trtflow.tracking.destination import Destination
+from trtflow.tracking.destination import Destination, not_uploaded
 
 
 def upload(settings: Settings, context: Context) -> Description:
@@ -15,8 +15,9 @@ def upload(settings: Settings, context: Context) -> Description:
     folder, to = Path(settings.run or "").expanduser().absolute(), Destination.of(settings)
     if settings.run and (folder / FILE).exists():
         tracked = tracker.record(to, folder)
-        if to.log_data and not tracked.data_uri and (data := Result.read(folder).data):
-            context.warn(f"the samples are not uploaded: {data.uri} has changed, or is no file.")
+        data = Result.read(folder).data
+        if to.log_data and data and not tracked.data_uri and (why := not_uploaded(data)):
+            context.warn(why)
         if (folder / SWEEP_FILE).exists():  # a tuning run's trials
             tracker.settle(replace(to, log_engines="none"), folder)
     elif settings.run and (folder / SWEEP_FILE).exists():

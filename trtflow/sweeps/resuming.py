@@ -13,6 +13,7 @@ from trtflow.entry.job import Job, settings_from
 from trtflow.entry.workspace import workspace
 from trtflow.records.encryption import KEY_VARIABLE, cipher_for
 from trtflow.records.result import SWEEP_FILE, Result, Results
+from trtflow.report.ranking import first_mixed
 from trtflow.sources import lookup
 from trtflow.sources.models import find_model
 from trtflow.sweeps.variants import SweepRecord, set_among
@@ -67,23 +68,6 @@ def _require_same_key(result: Result) -> None:
         if not (cipher := cipher_for(settings_from(result.config).encryption)):
             raise TrtflowError(f"this sweep is encrypted. Set {KEY_VARIABLE} as it was.")
         cipher.decrypt(path.read_bytes(), path)
-
-
-def first_mixed(results: Iterable[Result]) -> str | None:
-    """A file or folder that two variants read in the same way, and found different."""
-    seen: dict[str, str] = {}
-    for result in results:
-        if not (model := result.model):
-            continue
-        config, how = result.config, model.preprocessing
-        read = [(model.uri, model.sha256, (how, config.get("pytorch")) if model.is_derived else ())]
-        if data := result.data:
-            read.append((data.uri, data.sha256, (how, config["seed"]) if how else ()))
-        read += [(path, sha256, ()) for path, sha256 in result.files.items() if sha256]
-        for uri, sha256, way in read:
-            if seen.setdefault(repr((uri, way)), sha256) != sha256 and Path(uri).exists():
-                return uri
-    return None
 
 
 def _changed(name: str) -> TrtflowError:

@@ -17,13 +17,12 @@ from trtflow.entry.job import Job, settings_from
 from trtflow.records.result import Result, Results
 from trtflow.report import files as report_files
 from trtflow.report.live import SweepView
-from trtflow.report.ranking import Row, rank
+from trtflow.report.ranking import Row, first_mixed, rank
 from trtflow.report.terminal import resume_command
 from trtflow.sources import lookup
 from trtflow.sources.mlflow_worker import mlflow_worker
 from trtflow.sweeps import launching, plugins, resuming
 from trtflow.sweeps.batch import Batch, composed_again, variant_of
-from trtflow.sweeps.resuming import first_mixed
 from trtflow.sweeps.variants import SweepRecord, Variant, expand
 from trtflow.system.errors import TrtflowError, listed
 from trtflow.tracking import hook, tracker
@@ -41,7 +40,7 @@ def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
     first = composer.unchecked(words)
     if has_sweeper := plugins.has_sweeper(first.hydra):
         settings = Job.of(composer(first.overrides).tree, ()).settings
-        record = SweepRecord.begun(words, ())
+        record = SweepRecord.begun(words, (), tracks=settings.tracking.enabled)
     else:
         record, settings = _every_combination(words, composer)
     launcher = first.whole()
@@ -65,12 +64,6 @@ def _resume(folder: Path, quiet: bool) -> Results:
             return _run(folder, record, settings_from(configs[0]), composed.whole(), quiet, None)
 
 
-def _ranked(folder: Path, settings: Settings) -> list[Row]:
-    results = lookup.results_in(folder)
-    rows = rank(results, settings.objective)
-    return [replace(row, best=False) for row in rows] if first_mixed(results.values()) else rows
-
-
 def _every_combination(words: tuple[str, ...], composer: Composer) -> tuple[SweepRecord, Settings]:
     made = [variant_of(number, *each, composer) for number, each in enumerate(expand(words))]
     valid = [settings for _, settings in made if settings]
@@ -81,7 +74,8 @@ def _every_combination(words: tuple[str, ...], composer: Composer) -> tuple[Swee
             raise TrtflowError(
                 f"`{key}` is the whole sweep's, so it can't differ between variants."
             )
-    return SweepRecord.begun(words, tuple(variant for variant, _ in made)), valid[0]
+    variants = tuple(variant for variant, _ in made)
+    return SweepRecord.begun(words, variants, tracks=valid[0].tracking.enabled), valid[0]
 
 
 def _follow_sweeper(batch: Batch, record: SweepRecord, composer: Composer) -> None:
@@ -155,7 +149,7 @@ def _run(
         if not (composer and lookup.results_in(folder)):
             raise
         problems.append(str(error))
-    rows = _ranked(folder, settings)
+    rows = rank(lookup.results_in(folder), settings.objective)
     if mixed := first_mixed(row.result for row in rows):
         problems.append(f"{mixed} changed during the sweep, so none is the best. Start a new one.")
     command = shlex.join(["python", "-m", "trtflow", "-m", *map(as_typed, record.overrides)])
@@ -164,7 +158,7 @@ def _run(
     notes, tracked = [], None
     if batch.to:
         tracker.wait_for_children(folder)  # for the variants' run ids in results.csv
-        report_files.write_table(folder, _ranked(folder, settings))
+        report_files.write_table(folder, rank(lookup.results_in(folder), settings.objective))
         status = "KILLED" if interrupted else tracker.status_of(row.result for row in rows)
         try:
             tracked = tracker.close_parent(batch.to, folder, best, status, command)
@@ -175,7 +169,7 @@ def _run(
     if interrupted:
         notes.append(f"stopped. To go on:  {resume_command(folder)}")
     found = lookup.results_in(folder)
-    view.conclude(_ranked(folder, settings), folder, tracked, [*notes, *problems])
+    view.conclude(rank(found, settings.objective), folder, tracked, [*notes, *problems])
     if interrupted:
         raise KeyboardInterrupt
     ok = not (problems or any(result.error for result in found.values()))

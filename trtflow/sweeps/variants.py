@@ -55,9 +55,14 @@ class SweepRecord:
 
     @classmethod
     def begun(
-        cls, overrides: tuple[str, ...], variants: tuple[Variant, ...], *, is_search: bool = False
+        cls,
+        overrides: tuple[str, ...],
+        variants: tuple[Variant, ...],
+        *,
+        tracks: bool,
+        is_search: bool = False,
     ) -> "SweepRecord":
-        variables = set_among((*KEY_VARIABLES, *_STORE_VARIABLES))
+        variables = set_among((*KEY_VARIABLES, *(_STORE_VARIABLES if tracks else ())))
         return cls(overrides, Path.cwd(), variants, is_search, variables)
 
     def write(self, folder: Path) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtflow.artifacts import Settings
+from trtflow.artifacts import Origin, Settings
 from trtflow.sources import mlflow_store
 
 RUN_FILE = ".mlflow-run"
@@ -25,6 +25,12 @@ class Destination:
         tracking, output_dir = settings.tracking, settings.output_dir.absolute()
         store = mlflow_store.store_uri(settings.store)
         return cls(store, tracking.experiment, output_dir, tracking.log_engines, tracking.log_data)
+
+
+def not_uploaded(data: Origin) -> str | None:
+    """Why these samples are not in MLflow, though they were asked for. A function's never are."""
+    why = f"{data.uri} has changed, or names files outside its folder"
+    return f"the samples are not uploaded: {why}." if Path(data.uri).is_absolute() else None
 
 
 def run_name(config: Mapping[str, Any]) -> str:

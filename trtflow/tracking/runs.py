@@ -22,7 +22,7 @@ from trtflow.sources import mlflow_store
 from trtflow.system import files, worker
 from trtflow.system.errors import TrtflowError
 from trtflow.tracking import fields, store
-from trtflow.tracking.destination import RUN_FILE, Destination, run_name
+from trtflow.tracking.destination import RUN_FILE, Destination, not_uploaded, run_name
 
 _RECORDS = (".log", ".html", ".yaml", ".json", ".csv", ".cache")
 _open: dict[str, str] = {}  # run id to store
@@ -127,6 +127,13 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
         logged = recorded.data.params  # by an earlier attempt; params can't change
         log_fields(client, run_id, fields.run_params(result) | logged, fields.metrics(result), tags)
         result = replace(result, mlflow=tracked)
+        if (
+            to.log_data
+            and result.data
+            and not tracked.data_uri
+            and (why := not_uploaded(result.data))
+        ):
+            result = replace(result, warnings=tuple(dict.fromkeys((*result.warnings, why))))
         log_records(client, run_id, folder, result)
     except Exception:
         with suppress(Exception):
@@ -231,11 +238,11 @@ def _log_data(client: Any, run_id: str, result: Result) -> str | None:
         return None
     if path.is_dir():
         samples = list_samples(path).sample_files
+    elif data.chosen and not data.chosen.is_portable:
+        return None
     else:  # a table's files keep their places beside it
         samples = [path, *(data.chosen.files if data.chosen else ())]
-    inside = (file for file in samples if file.is_relative_to(path.parent))
-    named = {file.relative_to(path.parent).as_posix(): file for file in inside}
-    named = {name: file for name, file in named.items() if ".." not in name.split("/")}
+    named = {file.relative_to(path.parent).as_posix(): file for file in samples}
     _log_files(client, run_id, named, "data", result.folder)
     return f"runs:/{run_id}/data/{path.name}"
 

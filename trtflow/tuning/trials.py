@@ -123,7 +123,7 @@ class Trials:
         self._record = (
             SweepRecord.read(self.folder)
             if resumed
-            else SweepRecord.begun(words, (), is_search=True)
+            else SweepRecord.begun(words, (), tracks=settings.tracking.enabled, is_search=True)
         )
         self._record.write(self.folder)
         settings = replace(settings, tracking=replace(settings.tracking, log_engines="none"))

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
 from trtflow.artifacts import Medium
+from trtflow.samples.files.values import Notation
 from trtflow.samples.records import LABELS
 
 ENDINGS: dict[str, Medium] = {
@@ -39,8 +40,13 @@ class Chosen:
     """Of a table, the columns with the texts or the files' names."""
     skipped: int = 0
     """How many rows have nothing in those."""
-    is_json: bool = False
-    """Whether the other columns' values have their own types."""
+    notation: Notation = "point"
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether its files are named from one folder, and lie below it."""
+        names = (PureWindowsPath(item.name) for item in self.items)
+        return not any(name.anchor or ".." in name.parts for name in names)
 
     @property
     def files(self) -> list[Path]:

@@ -14,7 +14,6 @@ from trtflow.system.errors import TrtflowError, listed, unknown
 _FIRST = r"text|sentence|query|question|premise|(text|sentence|question)_?[1a]"
 _SURELY_SECOND = r"text_pair|hypothesis|(text|sentence|question)_?[2b]"
 _SECOND = f"{_SURELY_SECOND}|passage|document|context|answer"
-FOR_TEXTS = "To read a table's texts, name their column with preprocess.columns."
 _HEADING = re.compile(r"(?!-?\d+$)[\w#:-]*( [\w-]+)?")
 
 
@@ -24,14 +23,23 @@ def file_column(path: Path, rows: Sequence[Row], asked: Sequence[str]) -> str | 
         return None
     found = [name for name in asked or rows[0] if _names_files(rows, name)]
     if len(found) > 1:
-        example = json.dumps(found[:1], ensure_ascii=False)
         raise TrtflowError(
             f"data: {listed(found)} of {path} each name files.\n"
-            f"  Name the one with the samples:  'preprocess.columns={example}'"
+            f"  Name the one with the samples:  {_override(found[:1])}"
         )
     if found and Path(found[0]).suffix.lower() in ENDINGS:
         raise _no_header(path)
     return found[0] if found else None
+
+
+def advice_for_texts(rows: Sequence[Row]) -> str:
+    """For a table that names files, beside texts."""
+    names = [name for name in rows[0] if _has_words(rows, name) and not _names_files(rows, name)]
+    return f" To read its texts instead:  {_override(names[:1])}" if names else ""
+
+
+def _override(columns: Sequence[str]) -> str:
+    return f"'preprocess.columns={json.dumps(list(columns), ensure_ascii=False)}'"
 
 
 def _names_files(rows: Sequence[Row], name: str) -> bool:
@@ -73,10 +81,9 @@ def _no_header(path: Path) -> TrtflowError:
 
 
 def _which_column(path: Path, names: Sequence[str], likely: Sequence[str]) -> TrtflowError:
-    example = json.dumps(likely[:2] or names[:1], ensure_ascii=False)
     return TrtflowError(
         f"data: which column of {path} holds the texts? It has {listed(names)}.\n"
-        f"  Name one, or the two of a pair:  'preprocess.columns={example}'"
+        f"  Name one, or the two of a pair:  {_override(likely[:2] or names[:1])}"
     )
 
 

@@ -27,8 +27,8 @@ _MOST_HELD = 2**26
 class Decoded:
     batches: dict[Path, list[int]]
     """Each .npz, with the numbers of the files that are its rows."""
-    cut: int
-    padded: int
+    lengths: tuple[int, ...]
+    """Of the sounds, before they were cut or padded."""
 
 
 def decode(
@@ -44,22 +44,21 @@ def decode(
         library = processors.load(model.processor.folder, how.medium, model.processor.trusts_code)
 
     def read(path: Path) -> tuple[Arrays, int]:
-        """With how many samples were added to a sound; below zero if it was cut."""
+        """With a sound's own length."""
         try:
             sample: Any = (
                 open_image(path, white) if white else open_sound(path, how.sample_rate or 0)
             )
         except Exception as error:
             raise TrtflowError(f"data: {path} is damaged: {describe(error)}") from None
-        added = 0
+        length = 0
         if isinstance(sample, np.ndarray):
-            fewest, most = lengths
-            fitted = np.pad(sample, (0, max(fewest - len(sample), 0)))[:most]
-            sample, added = fitted, len(fitted) - len(sample)
+            length, (fewest, most) = len(sample), lengths
+            sample = np.pad(sample, (0, max(fewest - length, 0)))[:most]
         arrays = processors.apply(library, sample) if library else {}
         if how.medium == "image":
             arrays = _with_image(arrays, sample, model)
-        return _by_inputs(arrays, model.inputs), added
+        return _by_inputs(arrays, model.inputs), length
 
     batches: dict[Path, list[int]] = {}
     held: defaultdict[object, dict[int, Arrays]] = defaultdict(dict)
@@ -74,19 +73,19 @@ def decode(
             batches[file] = list(rows)
         held.clear()
 
-    cut, padded, size, step = 0, 0, 0, 4 * worker.cores()
+    own, size, step = [], 0, 4 * worker.cores()
     with ThreadPoolExecutor(worker.cores()) as pool:
         for start in range(0, len(paths), step):
             worker.report(f"{how.medium} {start + 1} of {len(paths)}")
-            for number, (arrays, added) in enumerate(pool.map(read, paths[start : start + step])):
+            for number, (arrays, length) in enumerate(pool.map(read, paths[start : start + step])):
                 held[tuple(array.shape for array in arrays.values())][start + number] = arrays
-                cut, padded = cut + (added < 0), padded + (added > 0)
+                own.append(length)
                 size += sum(array.nbytes for array in arrays.values())
             if size > _MOST_HELD:
                 flush()
                 size = 0
     flush()
-    return Decoded(batches, cut, padded)
+    return Decoded(batches, tuple(own))
 
 
 def _with_image(processed: Arrays, image: "Image", model: Model) -> Arrays:

@@ -1,7 +1,7 @@
 """The chosen images, sounds or texts, as batches of a model's inputs."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from trtflow.samples.files.choosing import Chosen, Item
 from trtflow.samples.files.decoding import Decoded
 from trtflow.samples.files.sounds import lengths_for
 from trtflow.samples.files.tokens import Tokens
-from trtflow.samples.files.values import as_column, column_of
+from trtflow.samples.files.values import column_of
 from trtflow.samples.records import LABELS, Arrays, Record
 from trtflow.system import extras
 from trtflow.system.errors import TrtflowError, listed
@@ -29,7 +29,7 @@ class Reader:
             )
         self._chosen, self._sha256, self._model, self._context = chosen, sha256, model, context
         self.key = (model.preprocessing, model.processor, model.inputs, versions(extras.LIBRARIES))
-        self._columns = _columns(chosen, _class_numbers(chosen.labels, model, context))
+        self._columns = _columns(chosen, _class_numbers(chosen, model, context))
         self._rows = {item.name: row for row, item in enumerate(chosen.items)}
 
     def records(self, profiles: Profiles) -> Iterator[Record]:
@@ -60,8 +60,13 @@ class Reader:
         return lengths_for(self._model, profiles) if is_sound else (0, None)
 
     def _decoded(self, profiles: Profiles) -> Decoded:
-        lengths = self._lengths(profiles)
+        """What was decoded to choose a range serves again, if that range cuts and pads no more."""
+        usual, asked = self._lengths(Profiles(())), self._lengths(profiles)
+        decoded = self._decoded_between(usual)
+        is_same = (np.clip(decoded.lengths, *usual) == np.clip(decoded.lengths, *asked)).all()
+        return decoded if is_same else self._decoded_between(asked)
 
+    def _decoded_between(self, lengths: tuple[int, int | None]) -> Decoded:
         def decode(folder: Path) -> Decoded:
             for module in ("soundfile", "soxr") if self._chosen.medium == "sound" else ():
                 extras.require(module, "reading sounds")
@@ -82,22 +87,22 @@ class Reader:
             tokens = self._tokens(profiles)
             cut = tokens.count_cut(items)
             return f"{cut} of {len(items)} texts were cut to {tokens.most} tokens." if cut else None
-        decoded, said = self._decoded(profiles), []
-        fewest, most = ((each or 0) / (how.sample_rate or 1) for each in self._lengths(profiles))
-        if decoded.cut:
-            said.append(f"{decoded.cut} of {len(items)} sounds were cut to {most:g} seconds.")
-        if decoded.padded:
-            said.append(f"{decoded.padded} sounds were padded with silence to {fewest:g} seconds.")
+        lengths, (fewest, most) = self._decoded(profiles).lengths, self._lengths(profiles)
+        said, rate = [], how.sample_rate or 1
+        if most and (cut := sum(length > most for length in lengths)):
+            said.append(f"{cut} of {len(items)} sounds were cut to {most / rate:g} seconds.")
+        if padded := sum(length < fewest for length in lengths):
+            said.append(f"{padded} sounds were padded with silence to {fewest / rate:g} seconds.")
         return " ".join(said) or None
 
 
-def _class_numbers(labels: Sequence[str], model: Model, context: Context) -> dict[str, int]:
+def _class_numbers(chosen: Chosen, model: Model, context: Context) -> dict[str, int]:
     """Labels that are names get the model's numbers for them, or else their places in sorted order.
 
     The latter is torchvision's rule, and is used only if there is a label for every class, and the
     model has no names or the labels are ImageNet's ids.
     """
-    classes = model.classes
+    labels, classes = chosen.labels, model.classes
 
     def plain(name: str) -> str:
         return " ".join(name.casefold().removesuffix(".0").replace("_", " ").split())
@@ -108,7 +113,7 @@ def _class_numbers(labels: Sequence[str], model: Model, context: Context) -> dic
             numbers.setdefault(plain(each), set()).add(number)
     if all(len(numbers.get(plain(label), ())) == 1 for label in labels):
         return {label: min(numbers[plain(label)]) for label in labels}
-    is_numeric = as_column(list(labels)).dtype.kind in "if"
+    is_numeric = column_of(list(labels), chosen.notation, is_label=True).dtype.kind in "if"
     is_complete = model.outputs[0].shape[-1:] == (len(labels),)
     is_nameless = all(re.fullmatch(r"LABEL_\d+", name) for name in classes)
     are_ids = all(re.fullmatch(r"n\d{8}", label) for label in labels)
@@ -126,6 +131,6 @@ def _columns(chosen: Chosen, class_numbers: dict[str, int]) -> Arrays:
     if LABELS in values:
         values[LABELS] = [class_numbers.get(str(label), label) for label in values[LABELS]]
     return {
-        name: column_of(column, is_label=name == LABELS, is_json=chosen.is_json)
+        name: column_of(column, chosen.notation, is_label=name == LABELS)
         for name, column in values.items()
     }

@@ -8,8 +8,8 @@ from typing import Any
 
 from trtflow.config.settings import Preprocess
 from trtflow.samples.files.choosing import ENDINGS, Chosen, Item, evenly
-from trtflow.samples.files.columns import FOR_TEXTS, file_column, text_columns
-from trtflow.samples.files.tables import Table
+from trtflow.samples.files.columns import advice_for_texts, file_column, text_columns
+from trtflow.samples.files.tables import Row, Table
 from trtflow.samples.records import LABELS, is_label
 from trtflow.system.errors import TrtflowError, listed
 
@@ -36,14 +36,14 @@ def choose_rows(path: Path, asked: Preprocess, seed: int) -> Chosen:
     filled = (row for row in _split(table, columns) if any(row[1]))
     for line, texts, others in (row for index, row in enumerate(filled) if index in wanted):
         if of_files:
-            items.append(Item(f"{texts[0]} (line {line})", _file(path, line, texts[0]), others))
+            items.append(
+                Item(f"{texts[0]} (line {line})", _file(path, line, texts[0], first), others)
+            )
         else:
             texts = tuple(map(str.strip, texts[0].split("\t"))) if has_only_pairs else texts
             items.append(Item(f"line {line} of {path.name}", texts, others))
     names = tuple(sorted(labels - {""}))
-    chosen = Chosen(
-        "text", tuple(items), total, names, tuple(columns), empty, path.suffix.lower() == ".jsonl"
-    )
+    chosen = Chosen("text", tuple(items), total, names, tuple(columns), empty, table.notation)
     if isinstance(file := items[0].content, Path):
         # Samples take their roles in turn, so labels that alternate would each get one role.
         items.sort(key=lambda item: str(item.columns.get(LABELS)))
@@ -51,12 +51,12 @@ def choose_rows(path: Path, asked: Preprocess, seed: int) -> Chosen:
     return chosen
 
 
-def _file(table: Path, line: int, cell: str) -> Path:
+def _file(table: Path, line: int, cell: str, first: Sequence[Row]) -> Path:
     file = table.parent / PureWindowsPath(cell).as_posix()
     if not file.is_file() or file.suffix.lower() not in ENDINGS:
         raise TrtflowError(
             f"data: line {line} of {table} names {cell}, but there is no image or sound at {file}."
-            f"\n  A path starts from the table's folder. {FOR_TEXTS}"
+            f"\n  A path starts from the table's folder.{advice_for_texts(first)}"
         )
     return file
 

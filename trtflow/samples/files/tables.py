@@ -9,17 +9,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from trtflow.samples.files.values import Notation
 from trtflow.system.errors import TrtflowError
 
 ENDINGS = (".txt", ".csv", ".tsv", ".jsonl")
 Row = dict[str, Any]
-_DECIMAL_COMMA = re.compile(r"\A(-?\d+),(\d+(?:[eE][-+]?\d+)?)\Z")
+_NAMES_SEPARATOR = re.compile(r"sep=(.)\s*")  # Excel's own first line
 _LONGEST_CELL = 2**24
 
 
 class Table:
     def __init__(self, path: Path) -> None:
         self.path, self._quoted = path, _has_quoting(path)
+
+    @property
+    def notation(self) -> Notation:
+        """Excel writes semicolons where the comma is the decimal mark."""
+        with _opened(self.path) as file:
+            is_excels = self.path.suffix.lower() == ".csv" and _separator(_header(file)) == ";"
+        return "json" if self.path.suffix.lower() == ".jsonl" else "comma" if is_excels else "point"
 
     def rows(self) -> Iterator[tuple[int, Row]]:
         """Each row that is not blank, with the number of its line."""
@@ -57,17 +65,14 @@ def _objects(file: TextIO) -> Iterator[tuple[int, Row]]:
 
 
 def _cells(file: TextIO, quoted: bool) -> Iterator[tuple[int, Row]]:
-    """The separator is the one that the header has most of."""
     header = _header(file)
-    separator = max("\t;,", key=header.count)
-    if named := re.fullmatch(r"sep=(.)\s*", header):  # Excel's own first line
-        separator = named[1]
+    separator = _separator(header)
     is_tsv = str(file.name).lower().endswith(".tsv")
     file.seek(0)
     reader = _reader(file, "\t" if is_tsv else separator, quoted)
     filled = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
-        if named:
+        if _NAMES_SEPARATOR.fullmatch(header):
             next(filled)
         names = [name.strip() for name in next(filled, [])]
         for cells in filled:
@@ -76,14 +81,17 @@ def _cells(file: TextIO, quoted: bool) -> Iterator[tuple[int, Row]]:
                     f"line {reader.line_num} has {len(cells)} cells, and the header {len(names)}."
                     f' Put quotes around a text with "{separator}" in it.'
                 )
-            if separator == ";":  # Excel writes those where the comma is the decimal mark
-                cells = [_DECIMAL_COMMA.sub(r"\1.\2", cell) for cell in cells]
             yield (
                 reader.line_num,
                 dict(itertools.zip_longest(names, cells[: len(names)], fillvalue="")),
             )
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num}: {error}. Check its quotes.") from None
+
+
+def _separator(header: str) -> str:
+    named = _NAMES_SEPARATOR.fullmatch(header)
+    return named[1] if named else max("\t;,", key=header.count)
 
 
 def _header(file: TextIO) -> str:

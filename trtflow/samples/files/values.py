@@ -2,26 +2,33 @@
 
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from trtflow.samples.records import stacked
 
+Notation = Literal["json", "point", "comma"]
+"""Whether values have their own types, or are text with this decimal mark."""
 _TRUTHS = {"false": "0", "true": "1"}
 
 
-def column_of(values: list[Any], *, is_label: bool, is_json: bool) -> np.ndarray:
+def column_of(values: list[Any], notation: Notation, *, is_label: bool) -> np.ndarray:
     """An empty cell among numbers is NaN, but for a label. Ids stay as they are written."""
     if any(isinstance(value, list | dict) for value in values):
         return stacked([_as_array(value) for value in values])
-    if is_label:
-        return as_column(values)
     written, filled = np.array(list(map(str, values)), object), [v for v in values if v != ""]
-    if not filled or any(isinstance(v, str) and (is_json or re.match(r"0\d", v)) for v in filled):
+    has_ids = any(
+        isinstance(v, str) and (notation == "json" or re.match(r"0\d", v)) for v in filled
+    )
+    if not filled or (len(filled) < len(values) if is_label else has_ids):
         return written
+    if notation == "comma":
+        filled = [str(value).replace(",", ".") for value in filled]
     numbers = as_column(filled)
-    if numbers.dtype == object or len(set(map(str, numbers))) < len(set(filled)):  # 1.1 and 1.10
+    spellings = {re.sub(r"\.0+$", "", str(value).lower()) for value in filled}
+    is_lossy = numbers.dtype.kind == "f" and len(np.unique(numbers)) < len(spellings)  # 1.1, 1.10
+    if numbers.dtype == object or is_lossy:
         return written
     if len(filled) == len(values):
         return numbers
