@@ -35,6 +35,12 @@ def pyramid(height="height", width="width"):
     )
 
 
+def test_an_empty_batch_that_does_not_fit_becomes_one_row():
+    text = "(float[batch,8] x) => (float[batch,?] y) { y = Reshape(x, to) }"
+    said = refused(graphs.write(text, to=[0, -1]), "+dims.batch=[0,2,3]", CPU)
+    assert "[1,2,3]" in said
+
+
 def test_a_length_just_under_a_strided_filter_does_not_fit():
     model = graphs.write(
         "(float[1,1,time] x) => (float[1,1,?] y) { y = Conv<strides=[320]>(x, w) }",

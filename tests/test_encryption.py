@@ -140,6 +140,17 @@ def test_the_users_own_library_through_the_providers_options():
         trtflow.load(result.engine.path)
 
 
+def test_a_key_for_a_plain_engine_is_refused_and_one_in_the_environment_is_not_claimed(monkeypatch):
+    Path("key").write_text(KEY)
+    engine = f"engine={run(graphs.dense(), '+dims.batch=2', 'backend=onnxruntime').folder}"
+    for pipeline in ("verify", "export"):
+        said = refused(f"pipeline={pipeline}", engine, "encryption.key_file=key")
+        assert "is not encrypted" in said
+    monkeypatch.setenv("TRTFLOW_ENCRYPTION_KEY", KEY)
+    result = run("pipeline=verify", engine, *QUICK)
+    assert not result.encrypted and "is not encrypted" in result.warnings[0]
+
+
 def test_verifying_without_the_key_is_refused_before_anything_is_read():
     Path("key").write_text("k" * 32)
     words = [graphs.dense(), "+dims.batch=2", "backend=onnxruntime", "encryption.key_file=key"]

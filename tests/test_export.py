@@ -48,6 +48,12 @@ def test_each_library_gets_a_backend_that_reads_it_and_names_stay_text():
     assert standard.instance_group[0].profile == ["0"] and standard.HasField("dynamic_batching")
 
 
+def test_a_quantized_engine_for_the_cpu_keeps_its_session_options():
+    manifest = open_engine(run("pipeline=build", "backend=onnxruntime").folder).manifest
+    found = [triton.backend_for(replace(manifest, precision=p)) for p in ("fp16", "int8", "fp8")]
+    assert found == ["onnxruntime", "python", "python"]
+
+
 def test_triton_joins_requests_only_if_rows_are_independent():
     export = ["pipeline=export", "export.dir=repo"]
     mixing = run(graphs.centred(), RANGE, "backend=onnxruntime").folder

@@ -84,8 +84,7 @@ def test_defaults_are_only_for_what_was_measured():
         assert (statuses(result)["optimize"], result.optimization) == ("skipped", None)
     assert library.rewrites(Library("standard", "10.13"), "fp16") == ()
     assert library.rewrites(Library("rtx", "1.6.1"), "int8") == ()
-    measured = set(catalog.REWRITES) - {"rotary"}
-    assert set(library.rewrites(Library("rtx", "1.6.1"), "fp16")) == measured
+    assert set(library.rewrites(Library("rtx", "1.6.1"), "fp16")) == set(catalog.REWRITES)
 
 
 def test_named_rewrites_apply_on_any_backend_and_the_summary_lists_them():

@@ -272,6 +272,18 @@ def test_all_exact_rewrites_together(style, batch, length):
     assert_same(transformer.inputs(batch, length))
 
 
+@settings(max_examples=6)
+@given(st.sampled_from([None, 0]), st.integers(1, 3), st.integers(1, 7))
+def test_tokens_stay_in_order_through_a_root_mean_square(token, batch, length):
+    counts = []
+    for like_t5 in (False, True):
+        transformer.write(like_t5=like_t5, token=token)
+        assert "token_order" in rewritten("attention", "unread_rows", "qkv_bias", "token_order")
+        counts.append(operators().count("Transpose"))
+    assert counts[0] == counts[1]
+    assert_same(transformer.inputs(batch, length))
+
+
 def test_a_token_in_the_middle_or_one_that_is_read_twice_keeps_all_rows():
     transformer.write(token=2)
     assert rewritten("unread_rows") == {}

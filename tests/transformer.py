@@ -22,9 +22,13 @@ def write(
     token=None,
     positions=None,
     also_hidden=False,
+    like_t5=False,
     gelu='Gelu<approximate="tanh">',
 ):
-    """`fused` has one product for Q, K and V. `token` is the only one that the output reads."""
+    """`fused` has one product for Q, K and V. `token` is the only one that the output reads.
+
+    `like_t5` has no biases, and spells out a root-mean-square normalization.
+    """
     lines, weights = [], {}
 
     def node(operator, *operands, name=None):
@@ -42,10 +46,16 @@ def write(
 
     def linear(x, inputs, outputs, name):
         product = node("MatMul", x, weight(inputs, outputs, scale=inputs**-0.5), name=name)
+        if like_t5:
+            return product
         return node("Add", weight(outputs), product, name=f"{name}_bias")
 
     def norm(x, name):
         scale = weight(WIDTH, scale=0.3) + 1
+        if like_t5:
+            mean = node("ReduceMean", node("Pow", x, 2.0), [-1])
+            factor = node("Reciprocal", node("Sqrt", node("Add", mean, 1e-6)))
+            return node("Mul", scale, node("Mul", x, factor), name=name)
         return node("LayerNormalization", x, scale, weight(WIDTH, scale=0.3), name=name)
 
     def reshaped(x, like, *rest):

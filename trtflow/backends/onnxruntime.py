@@ -27,8 +27,9 @@ class OnnxRuntime(Backend):
         return [f"onnxruntime=={library.version}"]
 
     @classmethod
-    def triton_backend(cls, manifest: Manifest) -> str:
-        return "onnxruntime"
+    def triton_backend(cls, manifest: Manifest) -> str | None:
+        """A quantized graph is right only with the options that `Session` gives it."""
+        return None if precision_named(manifest.precision).is_quantized else "onnxruntime"
 
     def build(
         self, path: Path, profiles: Profiles, options: BuildOptions, folder: Path, context: Context

@@ -126,13 +126,14 @@ def execute(
                 job.stages, context, [settings, Invocation(job.config, job.overrides, job.stages)]
             )
         context.extras.stop()
+        engine = outcome.get(Engine)
         result = replace(
             _result(outcome, context, job.stages),
             started=started,
             seconds=round(time.time() - started, 3),
             overrides=job.overrides,
             config=job.config,
-            encrypted=encrypts,
+            encrypted=bool(engine.manifest.sealed) if engine else encrypts,
             files={
                 path: now if now == hashes[path] else None
                 for path, now in job.file_hashes().items()

@@ -80,6 +80,7 @@ class Remedies:
             assert self._record.validation is not None
             tolerance = self._record.validation.tolerance
             yield {"precision": FP16} | self._set(Validation, tolerance=tolerance)
+            yield {"precision": FP16}  # under its own default budget, unless the user gave one
             return
         if cause == "library" and self._backend.uses_gpu:
             if self._precision == FP16:

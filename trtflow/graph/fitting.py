@@ -88,6 +88,7 @@ class _Search:
     def _changes(self, sizes: dict[str, int]) -> Iterator[dict[str, int]]:
         """The likeliest first: multiples of a stride, a size that is fixed, and then any nearby."""
         yield {}
+        yield {label: max(size, 1) for label, size in sizes.items()}
         inner = [label for label, places in self._places.items() if places[0][1]]
         for stride in _STRIDES:
             yield {label: -(-sizes[label] // stride) * stride for label in inner}

@@ -97,6 +97,16 @@ class Library:
         return buffer.raw[: size.value]
 
 
+def unused_key(asked: Encryption) -> str | None:
+    """For a plain engine that is passed on: a key in the settings is refused, and one in the
+    environment gives a warning."""
+    problem = "the engine is not encrypted, and only a build encrypts one."
+    if asked.key_file or asked.library:
+        setting = "key_file" if asked.key_file else "library"
+        raise TrtflowError(f"{problem} To go on with it as it is:  encryption.{setting}=null")
+    return problem if cipher_for(asked) else None
+
+
 def cipher_for(asked: Encryption, key: bytes | str | None = None) -> Key | Library | None:
     """What the caller names, else what the environment does."""
     if asked.library and (asked.key_file or key):

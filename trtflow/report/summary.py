@@ -74,6 +74,8 @@ def _verify_command(result: Result) -> str:
         words += [f"engine=runs:/{tracked.run_id}", f"tracking.uri={tracked.tracking_uri}"]
     else:  # a local store does not travel; a folder does
         words.append(f"engine={result.folder}")
+    keys = result.config.get("encryption") or {}
+    words += [f"encryption.{name}={path}" for name, path in keys.items() if path]
     stages = filter(None, result.config.get("stages", {}).values())
     metric = result.validation and result.validation.metric
     asked: dict[str, object] = next(

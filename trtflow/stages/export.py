@@ -4,6 +4,7 @@ from typing import Annotated
 from pydantic import Field
 
 from trtflow.artifacts import Context, Description, Engine, Settings, Validation
+from trtflow.records.encryption import unused_key
 from trtflow.sources import lookup
 from trtflow.system.errors import TrtflowError
 
@@ -27,5 +28,7 @@ def export(
     )
     if obstacle := engine.manifest.obstacle_to_shipping():
         raise TrtflowError(f"the engine was not exported: {obstacle}")
+    if not engine.manifest.sealed and (warning := unused_key(settings.encryption)):
+        context.warn(warning)
     repository = (dir or context.folder / "triton").absolute()
     return Description(triton.export(engine, repository, name, settings.tensorrt.plugins))

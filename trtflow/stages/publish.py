@@ -1,4 +1,5 @@
 from trtflow.artifacts import Context, Description, Settings
+from trtflow.records.encryption import unused_key
 from trtflow.sources import lookup
 from trtflow.sources.mlflow_store import store_uri
 from trtflow.system.errors import TrtflowError
@@ -16,6 +17,8 @@ def publish(settings: Settings, context: Context) -> Description:
         raise TrtflowError(
             f"{settings.engine} has no engine in MLflow. Record it there:  pipeline=upload run=FOLDER"
         )
+    if not record.encrypted and (warning := unused_key(settings.encryption)):
+        context.warn(warning)
     store = store_uri(settings.store)
     try:
         uri = tracker.register(store, record.mlflow.run_id, settings.register, roll_back=True)

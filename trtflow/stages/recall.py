@@ -3,6 +3,7 @@ from typing import Annotated
 
 from trtflow import backends
 from trtflow.artifacts import Context, Engine, Model, Settings
+from trtflow.records.encryption import unused_key
 from trtflow.records.manifest import copy_engine
 from trtflow.sources import provenance
 from trtflow.sources.models import keep_derived
@@ -20,6 +21,8 @@ def recall(
         settings.engine, settings, context, other_data=other_data
     )
     manifest = given.manifest
+    if not manifest.sealed and (warning := unused_key(settings.encryption)):
+        context.warn(warning)
     # What this machine lacks is no fault of the engine's, so it must not leave a failed copy.
     if backends.named(manifest.backend).uses_gpu:
         gpu.require(settings.device, f"verifying an engine of {manifest.library}")
