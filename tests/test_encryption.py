@@ -151,6 +151,15 @@ def test_a_key_for_a_plain_engine_is_refused_and_one_in_the_environment_is_not_c
     assert not result.encrypted and "is not encrypted" in result.warnings[0]
 
 
+def test_a_wrong_key_stops_a_run_before_it_copies_the_engine():
+    Path("key").write_text(KEY)
+    Path("other").write_text(KEY[::-1])
+    built = run(graphs.dense(), "+dims.batch=2", "backend=onnxruntime", "encryption.key_file=key")
+    for pipeline in ("verify", "export"):
+        words = [f"pipeline={pipeline}", f"engine={built.folder}", "encryption.key_file=other"]
+        assert f"not the key that {built.engine.path}" in refused(*words)
+
+
 def test_verifying_without_the_key_is_refused_before_anything_is_read():
     Path("key").write_text("k" * 32)
     words = [graphs.dense(), "+dims.batch=2", "backend=onnxruntime", "encryption.key_file=key"]

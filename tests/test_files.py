@@ -335,6 +335,16 @@ def test_columns_keep_what_they_hold():
     )
 
 
+def test_a_column_with_both_decimal_marks_stays_text():
+    assert columns_of("a.csv", "file;n\na.png;1.250\na.png;2,5")["n"] == ["1.250", "2,5"]
+
+
+@pytest.mark.parametrize("header", ["text,w,w", "text,label,Labels"])
+def test_two_columns_of_one_name_are_refused(header):
+    with pytest.raises(TrtflowError, match="two columns"):
+        texts("a.csv", f"{header}\nso it is,1,0")
+
+
 def test_engines_with_their_classes_in_another_order_are_not_scored_together():
     for seed in range(4):
         photo(f"photos/{'ab'[seed % 2]}/{seed}.png", seed)

@@ -107,6 +107,12 @@ def unused_key(asked: Encryption) -> str | None:
     return problem if cipher_for(asked) else None
 
 
+def refuse_other_key(sealed: Path, asked: Encryption) -> None:
+    """If a key is given, it must open this file."""
+    if cipher := cipher_for(asked):
+        cipher.decrypt(sealed.read_bytes(), sealed)
+
+
 def cipher_for(asked: Encryption, key: bytes | str | None = None) -> Key | Library | None:
     """What the caller names, else what the environment does."""
     if asked.library and (asked.key_file or key):

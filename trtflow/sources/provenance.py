@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from trtflow.artifacts import Context, Engine, Model, Origin, Preprocessing
 from trtflow.config.settings import Preprocess, Settings, Sourcing
-from trtflow.records.encryption import cipher_for
+from trtflow.records.encryption import cipher_for, refuse_other_key
 from trtflow.records.result import DERIVED, Result
 from trtflow.sources import lookup, mlflow_store
 from trtflow.sources.models import find_model
@@ -30,6 +30,8 @@ def recalled(
     # First, since a run without the key would leave the model and the samples readable in the cache.
     if manifest.sealed and not cipher_for(settings.encryption):
         raise TrtflowError(f"{engine.path} is encrypted. Give its key:  encryption.key_file=FILE")
+    if manifest.sealed:
+        refuse_other_key(engine.path, settings.encryption)
     settings = as_recorded(settings, manifest.preprocessing)
     if not settings.seed and manifest.check:
         settings = replace(settings, seed=manifest.check.seed)

@@ -4,7 +4,7 @@ from typing import Annotated
 from pydantic import Field
 
 from trtflow.artifacts import Context, Description, Engine, Settings, Validation
-from trtflow.records.encryption import unused_key
+from trtflow.records.encryption import refuse_other_key, unused_key
 from trtflow.sources import lookup
 from trtflow.system.errors import TrtflowError
 
@@ -28,7 +28,9 @@ def export(
     )
     if obstacle := engine.manifest.obstacle_to_shipping():
         raise TrtflowError(f"the engine was not exported: {obstacle}")
-    if not engine.manifest.sealed and (warning := unused_key(settings.encryption)):
+    if engine.manifest.sealed:
+        refuse_other_key(engine.path, settings.encryption)
+    elif warning := unused_key(settings.encryption):
         context.warn(warning)
     repository = (dir or context.folder / "triton").absolute()
     return Description(triton.export(engine, repository, name, settings.tensorrt.plugins))

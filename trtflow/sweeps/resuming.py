@@ -11,7 +11,7 @@ from trtflow.entry.arguments import literal, parse, prepare
 from trtflow.entry.compose import compose
 from trtflow.entry.job import Job, settings_from
 from trtflow.entry.workspace import workspace
-from trtflow.records.encryption import KEY_VARIABLE, cipher_for
+from trtflow.records.encryption import KEY_VARIABLE, cipher_for, refuse_other_key
 from trtflow.records.result import SWEEP_FILE, Result, Results
 from trtflow.report.ranking import first_mixed
 from trtflow.sources import lookup
@@ -65,9 +65,9 @@ def check_unchanged(folder: Path, record: SweepRecord) -> None:
 
 def _require_same_key(result: Result) -> None:
     if result.encrypted and result.engine and (path := result.engine.path).exists():
-        if not (cipher := cipher_for(settings_from(result.config).encryption)):
+        if not cipher_for(asked := settings_from(result.config).encryption):
             raise TrtflowError(f"this sweep is encrypted. Set {KEY_VARIABLE} as it was.")
-        cipher.decrypt(path.read_bytes(), path)
+        refuse_other_key(path, asked)
 
 
 def _changed(name: str) -> TrtflowError:

@@ -4,12 +4,14 @@ import csv
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 from trtflow.samples.files.values import Notation
+from trtflow.samples.records import LABELS, is_label
 from trtflow.system.errors import TrtflowError
 
 ENDINGS = (".txt", ".csv", ".tsv", ".jsonl")
@@ -75,6 +77,9 @@ def _cells(file: TextIO, quoted: bool) -> Iterator[tuple[int, Row]]:
         if _NAMES_SEPARATOR.fullmatch(header):
             next(filled)
         names = [name.strip() for name in next(filled, [])]
+        counts = Counter(LABELS if is_label(name) else name for name in names if name)
+        for name in (name for name, count in counts.items() if count > 1):
+            raise ValueError(f'two columns stand for "{name}". Rename one.')
         for cells in filled:
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise ValueError(
