@@ -23,7 +23,7 @@ def column_of(values: list[Any], notation: Notation, *, is_label: bool) -> np.nd
     )
     if not filled or (len(filled) < len(values) if is_label else has_ids):
         return written
-    if notation == "comma" and not any("." in value for value in filled):  # 1.250 may be thousands
+    if notation == "comma" and "." not in "".join(map(str, filled)):  # 1.250 may be thousands
         filled = [str(value).replace(",", ".") for value in filled]
     numbers = as_column(filled)
     spellings = {re.sub(r"\.0+$", "", str(value).lower()) for value in filled}
