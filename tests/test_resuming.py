@@ -1,6 +1,7 @@
 """A sweep's variants are all made from the same things, also when it goes on later."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import graphs
 import trtflow
 from conftest import run
 from graphs import noise
-from trtflow.report.ranking import rank
+from trtflow.report.ranking import first_mixed, rank
 from trtflow.sources import lookup
 from trtflow.sweeps.task import Task
 from trtflow.sweeps.variants import SweepRecord
@@ -66,6 +67,13 @@ def test_a_model_that_changes_during_a_sweep_leaves_no_best():
     assert len({result.model.sha256 for result in results}) == 2
     assert not results.ok and results.best is None
     assert not any(row.best for row in rank(lookup.results_in(results.folder)))
+
+
+def test_a_file_that_a_variant_writes_to_does_not_mix_a_sweep():
+    result = run("pipeline=build", "backend=onnxruntime")
+    Path("timings").touch()
+    results = [replace(result, files={"timings": sha256}) for sha256 in ("a", "b", None)]
+    assert (first_mixed(results[:2]), first_mixed(results)) == ("timings", None)
 
 
 def test_resume_refuses_a_changed_metric():

@@ -109,9 +109,15 @@ def rank(results: Mapping[str, Result], objective: str = "latency") -> list[Row]
     return ranked + sorted(rest, key=lambda row: row.result.error is not None)
 
 
-def first_mixed(results: Iterable[Result]) -> str | None:
+def written_files(results: Iterable[Result]) -> set[str]:
+    """Those that some run wrote to, such as a timing cache. They may change."""
+    return {path for result in results for path, sha256 in result.files.items() if sha256 is None}
+
+
+def first_mixed(results: Sequence[Result]) -> str | None:
     """A file or folder that two variants read in the same way, and found different."""
     seen: dict[str, str] = {}
+    written = written_files(results)
     for result in results:
         if not (model := result.model):
             continue
@@ -119,7 +125,11 @@ def first_mixed(results: Iterable[Result]) -> str | None:
         read = [(model.uri, model.sha256, (how, config.get("pytorch")) if model.is_derived else ())]
         if data := result.data:
             read.append((data.uri, data.sha256, (how, config["seed"]) if how else ()))
-        read += [(path, sha256, ()) for path, sha256 in result.files.items() if sha256]
+        read += [
+            (path, sha256, ())
+            for path, sha256 in result.files.items()
+            if sha256 and path not in written
+        ]
         for uri, sha256, way in read:
             if seen.setdefault(repr((uri, way)), sha256) != sha256 and Path(uri).exists():
                 return uri
@@ -133,7 +143,7 @@ def _of_mixed_sweeps(rows: Iterable[Row]) -> set[str]:
     return {
         row.name
         for folder, own in sweeps.items()
-        if (folder / SWEEP_FILE).exists() and first_mixed(row.result for row in own)
+        if (folder / SWEEP_FILE).exists() and first_mixed([row.result for row in own])
         for row in own
     }
 

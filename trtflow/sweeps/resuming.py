@@ -13,7 +13,7 @@ from trtflow.entry.job import Job, settings_from
 from trtflow.entry.workspace import workspace
 from trtflow.records.encryption import KEY_VARIABLE, cipher_for, refuse_other_key
 from trtflow.records.result import SWEEP_FILE, Result, Results
-from trtflow.report.ranking import first_mixed
+from trtflow.report.ranking import first_mixed, written_files
 from trtflow.sources import lookup
 from trtflow.sources.models import find_model
 from trtflow.sweeps.variants import SweepRecord, set_among
@@ -56,7 +56,7 @@ def check_unchanged(folder: Path, record: SweepRecord) -> None:
         for then, found in zip((result.model, result.data), now, strict=True):
             if then and found and then.sha256 != found.sha256:
                 raise _changed(then.uri)
-    written = {path for result in results for path, sha in result.files.items() if sha is None}
+    written = written_files(results)
     for path, sha256 in {item for result in results for item in result.files.items()}:
         file = Path(path)
         if path not in written and not (file.is_file() and files.sha256(file) == sha256):

@@ -150,7 +150,7 @@ def _run(
             raise
         problems.append(str(error))
     rows = rank(lookup.results_in(folder), settings.objective)
-    if mixed := first_mixed(row.result for row in rows):
+    if mixed := first_mixed([row.result for row in rows]):
         problems.append(f"{mixed} changed during the sweep, so none is the best. Start a new one.")
     command = shlex.join(["python", "-m", "trtflow", "-m", *map(as_typed, record.overrides)])
     report_files.write(folder, rows, name, [command])
