@@ -105,10 +105,10 @@ def _is_under_filter(
     node: onnx.NodeProto, shape: list[int], sizes: Mapping[str, list[int]]
 ) -> bool:
     """ONNX's inference rounds toward zero, so it gives an input just under a strided filter a place."""
-    given = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
-    if node.op_type != "Conv" or given.get("auto_pad", b"").startswith(b"SAME"):
+    if node.op_type != "Conv" or not (kernel := sizes.get(node.input[1], [])[2:]):
         return False
-    if not (kernel := sizes.get(node.input[1], [])[2:]):
+    given = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    if given.get("auto_pad", b"").startswith(b"SAME"):
         return False
     pads = np.reshape(given.get("pads", [0, 0] * len(kernel)), (2, -1)).sum(0)
     reach = (np.array(kernel) - 1) * given.get("dilations", 1) + 1

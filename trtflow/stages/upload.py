@@ -15,8 +15,7 @@ def upload(settings: Settings, context: Context) -> Description:
     folder, to = Path(settings.run or "").expanduser().absolute(), Destination.of(settings)
     if settings.run and (folder / FILE).exists():
         tracked = tracker.record(to, folder)
-        data = Result.read(folder).data
-        if to.log_data and data and not tracked.data_uri and (why := not_uploaded(data)):
+        if why := not_uploaded(to, Result.read(folder)):
             context.warn(why)
         if (folder / SWEEP_FILE).exists():  # a tuning run's trials
             tracker.settle(replace(to, log_engines="none"), folder)

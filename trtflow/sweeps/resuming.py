@@ -16,7 +16,7 @@ from trtflow.records.result import SWEEP_FILE, Result, Results
 from trtflow.report.ranking import first_mixed, written_files
 from trtflow.sources import lookup
 from trtflow.sources.models import find_model
-from trtflow.sweeps.variants import SweepRecord, set_among
+from trtflow.sweeps.variants import SweepRecord, unset_among
 from trtflow.system import files
 from trtflow.system.errors import TrtflowError, listed
 
@@ -39,7 +39,7 @@ def check_unchanged(folder: Path, record: SweepRecord) -> None:
     from trtflow.samples.data import data_of
 
     results = [result for result in lookup.results_in(folder).values() if result.model]
-    if unset := [name for name in record.variables if not set_among([name])]:
+    if unset := unset_among(record.variables):
         raise TrtflowError(f"this sweep began with {listed(unset)} set. Set them as they were.")
     if mixed := first_mixed(results):
         raise _changed(mixed)

@@ -13,7 +13,7 @@ from trtflow.entry.job import Job, execute, explain
 from trtflow.flow.hooks import Hook
 from trtflow.records.manifest import engines_in, set_aside
 from trtflow.records.result import Failure, Result
-from trtflow.sweeps.variants import KEY_VARIABLES, Variant, set_among
+from trtflow.sweeps.variants import KEY_VARIABLES, Variant, set_among, unset_among
 from trtflow.system import gpu, worker
 from trtflow.system.errors import TrtflowError, listed
 from trtflow.system.timing_lock import TimingLock
@@ -40,7 +40,7 @@ class Task:
             raise TrtflowError(
                 f"this node can't see {self.folder}. Put output_dir on a shared disk."
             )
-        if lacking := [name for name in self.keys if not set_among([name])]:
+        if lacking := unset_among(self.keys):
             raise TrtflowError(
                 f"this node lacks {listed(lacking)}, and would not encrypt its engines."
                 " Set it there, or give encryption.key_file."

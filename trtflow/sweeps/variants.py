@@ -79,6 +79,10 @@ def set_among(variables: Sequence[str]) -> tuple[str, ...]:
     return tuple(name for name in variables if os.environ.get(name))
 
 
+def unset_among(variables: Sequence[str]) -> list[str]:
+    return [name for name in variables if not os.environ.get(name)]
+
+
 def expand(overrides: Sequence[str]) -> list[tuple[str, tuple[str, ...]]]:
     """Each combination's name and overrides."""
     axes: dict[str, list[str]] = {}

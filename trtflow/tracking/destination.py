@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtflow.artifacts import Origin, Settings
+from trtflow.artifacts import Settings
+from trtflow.records.result import Result
 from trtflow.sources import mlflow_store
 
 RUN_FILE = ".mlflow-run"
@@ -27,10 +28,13 @@ class Destination:
         return cls(store, tracking.experiment, output_dir, tracking.log_engines, tracking.log_data)
 
 
-def not_uploaded(data: Origin) -> str | None:
-    """Why these samples are not in MLflow, though they were asked for. A function's never are."""
+def not_uploaded(to: Destination, result: Result) -> str | None:
+    """Why a recorded run's samples are not in MLflow, if they were asked for. A function's never are."""
+    data, is_stored = result.data, result.mlflow and result.mlflow.data_uri
+    if is_stored or not (to.log_data and data and Path(data.uri).is_absolute()):
+        return None
     why = f"{data.uri} has changed, or names files outside its folder"
-    return f"the samples are not uploaded: {why}." if Path(data.uri).is_absolute() else None
+    return f"the samples are not uploaded: {why}."
 
 
 def run_name(config: Mapping[str, Any]) -> str:

@@ -127,12 +127,7 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
         logged = recorded.data.params  # by an earlier attempt; params can't change
         log_fields(client, run_id, fields.run_params(result) | logged, fields.metrics(result), tags)
         result = replace(result, mlflow=tracked)
-        if (
-            to.log_data
-            and result.data
-            and not tracked.data_uri
-            and (why := not_uploaded(result.data))
-        ):
+        if why := not_uploaded(to, result):
             result = replace(result, warnings=tuple(dict.fromkeys((*result.warnings, why))))
         log_records(client, run_id, folder, result)
     except Exception:

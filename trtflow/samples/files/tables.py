@@ -27,9 +27,10 @@ class Table:
     @property
     def notation(self) -> Notation:
         """Excel writes semicolons where the comma is the decimal mark."""
+        if (ending := self.path.suffix.lower()) != ".csv":
+            return "json" if ending == ".jsonl" else "point"
         with _opened(self.path) as file:
-            is_excels = self.path.suffix.lower() == ".csv" and _separator(_header(file)) == ";"
-        return "json" if self.path.suffix.lower() == ".jsonl" else "comma" if is_excels else "point"
+            return "comma" if _separator(_header(file)) == ";" else "point"
 
     def rows(self) -> Iterator[tuple[int, Row]]:
         """Each row that is not blank, with the number of its line."""
