@@ -177,6 +177,17 @@ def test_time_goes_to_the_models_own_modules():
     ]
 
 
+def test_a_scope_that_repeats_its_parents_name_is_named_once():
+    around("m = Tanh(h)")
+    model = onnx.load("m.onnx")
+    names = "/layer3/layer3.0/conv2/MatMul", "/b/b.5/b.5.2/se/Tanh", "/fc/fc/MatMul"
+    for node, name in zip(model.graph.node, names, strict=True):
+        node.name = name
+    onnx.save(model, "m.onnx")
+    modules = [place.module for place in modules_of(Path("m.onnx")).values()]
+    assert modules == ["layer3.*.conv2", "b.*.*.se", "fc.fc"]
+
+
 @pytest.mark.parametrize(
     ("peak", "right"),
     [

@@ -27,6 +27,8 @@ def modules_of(model: Path) -> dict[str, Place]:
     for node in io.read(model).graph.all_nodes():
         scopes = re.findall(r"'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
         path = scopes[-2] if len(scopes) > 1 else str(node.name).rpartition("/")[0]
+        # TorchScript spells a Sequential's child with the parent's name: /layer3/layer3.0/conv2.
+        path = re.sub(r"/([^/]+)(?=/\1\.)", "", path)
         name = re.sub(r"^model\b\.?", "", path.strip("/").replace("/", "."))
         name = re.sub(r"(?<=[._])\d+\b|^\d+\b", "*", name) or node.op_type
         found[str(node.name)] = Place(name, node.op_type in WEIGHTED)
