@@ -154,6 +154,45 @@ def test_channels(width, activation, operator):
     assert_same({"x": noise(2, *map(int, shape.split(",")[1:]))})
 
 
+MEANS = {
+    "m = GlobalAveragePool(x)": 18,
+    "m = ReduceMean<axes=[2,3]>(x)": 13,
+    "m = ReduceMean(x, axes)": 18,
+    "f = ReduceMean<keepdims=0>(x, axes)\n m = Unsqueeze(f, axes)": 18,
+}
+
+
+def gated(mean, size, opset=18, last="Mul(x, s)"):
+    graphs.write(
+        f"(float[batch,4,{size}] x) => (float[?,?,?,?] y) {{ {mean}\n s = Sigmoid(m)\n y = {last} }}",
+        opset=opset,
+        axes=[-1, -2],
+    )
+
+
+@few
+@given(st.sampled_from(list(MEANS)), st.integers(1, 3), st.integers(8, 60), st.integers(8, 60))
+def test_squeeze(mean, batch, height, width):
+    gated(mean, f"{height},{width}", MEANS[mean])
+    assert rewritten("squeeze") == {"squeeze": 1}
+    assert "AveragePool" in operators()
+    assert_same({"x": noise(batch, 4, height, width) + 1})
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("m = GlobalAveragePool(x)", "height,width"),
+        ("m = GlobalAveragePool(x)", "14,14", 18, "Relu(s)"),
+        ("m = ReduceMean<axes=[1,2]>(x)", "14,14", 13),
+        ("m = ReduceMean(x)", "14,14"),
+    ],
+)
+def test_other_means_are_left_alone(case):
+    gated(*case)
+    assert rewritten("squeeze") == {}
+
+
 GELUS = {
     "one node": "y = Gelu(x)",
     "torch": "a = Div(x, root)\n e = Erf(a)\n s = Add(e, one)\n m = Mul(x, s)\n y = Mul(m, half)",

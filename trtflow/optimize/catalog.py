@@ -49,6 +49,7 @@ _TABLE = (
     Rewrite("patches", ("Conv",)),
     Rewrite("stem", ("Conv",)),
     Rewrite("groups", ("Conv",)),
+    Rewrite("squeeze", ("ReduceMean", "GlobalAveragePool")),
     Rewrite("shortcut", ("Conv",), keeps_ranges=False),
 )
 REWRITES = {row.name: row for row in _TABLE}

@@ -1,0 +1,27 @@
+"""The mean of a squeeze-and-excite block, as a pooling window over the whole image.
+
+TensorRT-RTX takes a mean, and the activation before it, in a slow kernel, and then copies the image
+for the gate. With a window, the activation stays with its convolution, and nothing is copied.
+"""
+
+import onnx_ir as ir
+
+from trtflow.optimize.building import Builder
+from trtflow.optimize.matching import NoMatch, integers, operand, require
+
+ROOTS = ("ReduceMean", "GlobalAveragePool")
+
+
+def replace(op: Builder, y: ir.Value, node: ir.Node) -> ir.Value:
+    x = operand(node)
+    if x.shape is None or len(x.shape) != 4:
+        raise NoMatch("it is not a mean over images")
+    if node.op_type == "ReduceMean":
+        axes = integers(node, "axes", 1) or ()
+        require({axis % 4 for axis in axes} == {2, 3}, "it is not over height and width")
+    require(any(reader.op_type == "Mul" for reader in x.consumers()), "the image is not gated")
+    window = list(x.shape[2:])
+    require(all(isinstance(side, int) for side in window), "the image's size is not fixed")
+
+    mean = op.AveragePool(x, kernel_shape=window)
+    return mean if node.attributes.get_int("keepdims", 1) else op.Flatten(mean)
