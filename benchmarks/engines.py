@@ -30,7 +30,8 @@ import trtflow
 from trtflow.graph.session import Session
 
 CASES = "resnet50:32 vit_base:32 bert_base:32 convnext:32 swin:32 resnext:32"
-CASES += " efficientnet:32 whisper:8 llama:32 regnet:32 inception:32 t5:32 vit_base:1"
+CASES += " efficientnet:32 whisper:8 llama:32 regnet:32 inception:32 t5:32"
+CASES += " densenet:32 mobilevit:32 wav2vec2:8 vit_base:1"
 MODES = os.environ.get("MODES", "default").split()
 ENGINES = {"trtflow": [], "plain": ["optimize.rewrites=[]"]}
 SECONDS = float(os.environ.get("SECONDS_TO_COMPILE", 3600))

@@ -23,6 +23,8 @@ IMAGE_MODELS = {
     "efficientnet": "efficientnet_b0",
     "regnet": "regnety_016",
     "inception": "inception_v3",
+    "densenet": "densenet121",
+    "mobilevit": "mobilevit_s",
 }
 
 
@@ -36,7 +38,19 @@ def image_model(name):
     model = timm.create_model(IMAGE_MODELS[name], **options)
     if name == "mixer":  # whose head starts as zeros
         model.head.reset_parameters()
+    if name in ("efficientnet", "regnet", "inception", "densenet", "mobilevit"):
+        # Else their values grow or fade out of fp16's range, and trtflow keeps those layers in fp32.
+        fit_batch_norms(model, torch.randn(4, 3, 224, 224))
     return model, {"x": torch.randn(2, 3, 224, 224)}
+
+
+def fit_batch_norms(module, images):
+    """Give them these images' statistics, as training would."""
+    for layer in module.eval().modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.train().momentum = 1.0
+    with torch.no_grad():
+        module(images)
 
 
 class Bert(torch.nn.Module):
@@ -112,6 +126,14 @@ def whisper():
     return Call(encoder, lambda m, x: m(x).last_hidden_state), {"x": torch.randn(2, 80, 3000)}
 
 
+def wav2vec2():
+    """wav2vec2-base, on five seconds of sound."""
+    from transformers import Wav2Vec2Config, Wav2Vec2Model
+
+    model = Wav2Vec2Model(Wav2Vec2Config())
+    return Call(model, lambda m, x: m(x).last_hidden_state), {"x": torch.randn(2, 80000)}
+
+
 def minilm_config():
     from transformers import BertConfig
 
@@ -183,11 +205,7 @@ def detector(name):
         module = detection.fasterrcnn_mobilenet_v3_large_320_fpn(
             weights_backbone=None, num_classes=3, **limits
         )
-    for layer in module.eval().modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.train().momentum = 1.0
-    with torch.no_grad():
-        module(torch.rand(4, 3, 320, 320))
+    fit_batch_norms(module, torch.rand(4, 3, 320, 320))
     return module, {"x": torch.rand(1, 3, 320, 320)}
 
 
@@ -231,6 +249,8 @@ def sample(name, batch):
     random = np.random.default_rng(0)
     if name == "whisper":
         return {"x": random.standard_normal((batch, 80, 3000), np.float32)}
+    if name == "wav2vec2":
+        return {"x": random.standard_normal((batch, 80000), np.float32)}
     if name in ("bert", "bert_base", "llama", "t5"):
         ids = random.integers(0, 30000, (batch, 128))
         return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
