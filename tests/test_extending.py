@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import yaml
 
@@ -142,3 +143,17 @@ def scale(context: Context, *, size: float = 1) -> None:
     )
     assert run("pipeline=p.yaml").metrics == {"size": 0.5}
     assert run("pipeline=p.yaml", "stages.preprocess.size=2.5").metrics == {"size": 2.5}
+
+
+def test_a_stage_gets_a_converted_graph_as_one_file_that_onnx_loads():
+    Path("keep.py").write_text(
+        "import shutil\nfrom trtflow.artifacts import Network\n"
+        "def keep(network: Network) -> None:\n    shutil.copy(network.path, 'kept.onnx')\n"
+    )
+    stage = ["+stages.keep._target_=keep.keep", "keep.after=convert"]
+    model = graphs.write(
+        "(float[1,64] x) => (float[1,64] y) { y = MatMul(x, w) }", w=graphs.noise(64, 64)
+    )
+    for _ in range(2):  # the second time from the cache
+        run(model, CPU, "precision=fp16", "pipeline=build", *stage)
+        assert len(onnx.load("kept.onnx").graph.initializer[0].raw_data) == 2 * 64 * 64

@@ -12,6 +12,7 @@ from typing import get_args
 
 from pydantic_core import to_jsonable_python
 
+from trtflow import backends
 from trtflow.artifacts import (
     Benchmark,
     Context,
@@ -120,6 +121,8 @@ def execute(
             hook.run_started(folder, job.config)
         context = Context(folder, cache, hooks, timing_lock, lambda: preload(settings, job.stages))
         context.named_by, context.data_part = named_by, job.config.get("data_part", "all")
+        code = [backends.named(settings.backend), *(stage.function for stage in job.stages)]
+        context.has_user_code = not all(each.__module__.startswith("trtflow.") for each in code)
         hashes = job.file_hashes()
         with timing_lock.working() if timing_lock else nullcontext():
             outcome = run_stages(

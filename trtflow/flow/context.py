@@ -29,6 +29,8 @@ class Context:
     on_first_miss: Callable[[], None] = lambda: None
     data_part: DataPart = "all"
     """Tuning's trials see the "search" samples; its winner is validated on the "holdout" ones."""
+    has_user_code: bool = True
+    """Whether a stage or the backend is not built in."""
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)

@@ -32,11 +32,18 @@ def content_hash(path: Path, context: Context) -> str:
     return digest([path, *weights]) if weights else files.sha256(path)
 
 
-def unlinked(path: Path, context: Context) -> Path:
-    """A cached graph for a user's stage: onnx.load refuses weights that are the cache's links."""
-    if not (weights := facts_of(path, context).weights):
+def standalone(path: Path, context: Context) -> Path:
+    """A cached graph as onnx.load takes it, which refuses weights that are the cache's links.
+
+    It is one file, unless it is large.
+    """
+    if not facts_of(path, context).weights:
         return path
-    folder = context.cache.new_folder()
-    for name in (path.name, *weights):
-        files.copy(path.parent / name, folder / name)
-    return folder / path.name
+    from trtflow.graph import io
+
+    return io.save(io.load(path), context.cache.new_folder() / path.name)
+
+
+def for_next_stage(path: Path, context: Context) -> Path:
+    """Built-in stages and backends read a cached graph where it is."""
+    return standalone(path, context) if context.has_user_code else path

@@ -111,7 +111,10 @@ def initializers(model: ir.Model) -> Iterator[ir.Value]:
 
 
 def save(model: ir.Model, path: Path, *, external: bool = False) -> Path:
-    """Write the model; a large one keeps its weights in `NAME.data` beside it."""
+    """Write the model; a large one keeps its weights in `NAME.data` beside it.
+
+    With `external`, any does. That is several times as fast to write, and to read again.
+    """
     passes.NameFixPass()(model)
     size = sum(value.const_value.nbytes for value in initializers(model) if value.const_value)
     data = f"{path.name}.data" if external or size > _INLINE_LIMIT else None

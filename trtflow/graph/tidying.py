@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from trtflow.artifacts import Context
-from trtflow.graph.cached import content_hash, facts_of, unlinked, versions
+from trtflow.graph.cached import content_hash, facts_of, for_next_stage, versions
 
 
 def repaired(path: Path, context: Context) -> Path:
@@ -18,7 +18,7 @@ def repaired(path: Path, context: Context) -> Path:
     if not facts_of(path, context).repairs:
         return path
     key = (content_hash(path, context), path.name, versions())
-    return unlinked(context.cached(key, write), context)
+    return for_next_stage(context.cached(key, write), context)
 
 
 def expanded(path: Path, unquantized: Collection[str], context: Context) -> Path:
@@ -42,4 +42,4 @@ def expanded(path: Path, unquantized: Collection[str], context: Context) -> Path
     if not (facts_of(path, context).expansions or unquantized):
         return path
     key = (content_hash(path, context), unquantized, versions())
-    return unlinked(context.cached(key, write), context)
+    return for_next_stage(context.cached(key, write), context)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtflow.artifacts import Context, Network, OutputError
-from trtflow.graph.cached import facts_of
+from trtflow.graph.cached import facts_of, standalone
 from trtflow.records.result import EVIDENCE_GRAPH, EVIDENCE_SAMPLE
 from trtflow.samples.cases import Case, Cases
 from trtflow.samples.records import save_arrays
@@ -29,7 +29,8 @@ class Evidence:
             return
         source, target = self.network.path, self.context.folder / EVIDENCE_GRAPH
         # The user may write to their own files later.
-        is_ours = source.is_relative_to(self.context.cache.scratch)
+        if is_ours := source.is_relative_to(self.context.cache.scratch):
+            source = standalone(source, self.context)
         weights = {name: source.parent / name for name in facts_of(source, self.context).weights}
         for name, path in ({target.name: source} | weights).items():
             (target.parent / name).unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from pydantic import Field
 from trtflow import backends
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Skipped
 from trtflow.config.precisions import FP16, FP32, precision_named
-from trtflow.graph.cached import content_hash
+from trtflow.graph.cached import content_hash, for_next_stage
 from trtflow.graph.facts import WEIGHTED, Scale
 from trtflow.precision import tables
 from trtflow.precision.request import Request
@@ -117,5 +117,6 @@ def convert(
         context.warn(
             f"not quantized, as no range is known for their inputs: {listed(unranged, 5)}."
         )
+    path = for_next_stage(path, context)
     sha256 = content_hash(path, context)
     return replace(network, path=path, sha256=sha256, precision=precision, conversion=conversion)

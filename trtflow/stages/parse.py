@@ -4,7 +4,7 @@ from trtflow import backends
 from trtflow.artifacts import Context, Model, Network, Settings, Tensor
 from trtflow.backends.onnxruntime import OnnxRuntime
 from trtflow.backends.options import CannotBuild
-from trtflow.graph.cached import content_hash, facts_of, unlinked
+from trtflow.graph.cached import content_hash, facts_of, for_next_stage
 from trtflow.graph.tidying import expanded
 from trtflow.partition import advice
 from trtflow.records.encryption import cipher_for
@@ -27,9 +27,9 @@ def parse(settings: Settings, context: Context) -> tuple[Model, Network]:
     if not cipher_for(settings.encryption):
         keep_derived(model, context)
     path = expanded(model.path, _unquantized(model, backend, context), context)
-    sha256 = content_hash(path, context)
     if model.is_derived:
-        path = unlinked(path, context)
+        path = for_next_stage(path, context)
+    sha256 = content_hash(path, context)
 
     def describe(_: Path) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         try:
