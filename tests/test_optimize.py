@@ -76,6 +76,25 @@ def test_images_of_odd_and_even_sizes(write, wanted):
     assert result.optimization.rewrites.keys() >= wanted
 
 
+@pytest.mark.parametrize(
+    ("batch", "words", "is_used"),
+    [
+        ("batch", ["+dims.batch=[16,16,32]"], True),
+        ("batch", ["+dims.batch=[1,32,32]"], False),
+        ("16", [], True),
+    ],
+)
+def test_a_rewrite_that_loses_on_small_batches_is_a_default_only_for_large_ones(
+    batch, words, is_used
+):
+    model = graphs.write(
+        f"(float[{batch},8,9,9] x) => (float[{batch},8,9,9] y) "
+        "{ m = GlobalAveragePool(x)\n y = Mul(x, m) }"
+    )
+    result = run(model, *words, "precision=fp16", "pipeline=build")
+    assert bool(result.optimization) == is_used
+
+
 def test_defaults_are_only_for_what_was_measured():
     model = transformer.write(gelu="Gelu")
     assert "gelu" not in run(model, *FIXED, "pipeline=build").optimization.rewrites

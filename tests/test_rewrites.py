@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import graphs
 import transformer
+import trtflow
+from conftest import run
 from graphs import noise
 from trtflow.optimize import catalog, rewriting
 
@@ -186,6 +188,7 @@ def test_squeeze(mean, batch, height, width):
         ("m = GlobalAveragePool(x)", "14,14", 18, "Relu(s)"),
         ("m = ReduceMean<axes=[1,2]>(x)", "14,14", 13),
         ("m = ReduceMean(x)", "14,14"),
+        ("m = GlobalAveragePool(x)", "400,400"),
     ],
 )
 def test_other_means_are_left_alone(case):
@@ -401,3 +404,71 @@ def test_rotary(width, batch, length):
 def test_other_sines_are_left_alone():
     rotated(8, "Tanh")
     assert rewritten("rotary") == {}
+
+
+def masked(rows="t = GreaterOrEqual(rows, zero)", start=0, expanded=False, last="Softmax"):
+    graphs.write(
+        f"""(float[batch,2,length,32] q, int64[batch,length] mask) => (float[?,?,?,?] y) {{
+            size = Shape<start=1>(mask)
+            count = Squeeze(size)
+            end = Add(count, start)
+            places = Range(start, end, one)
+            rows = Unsqueeze(places, around)
+            {rows}
+            every = And(yes, t)
+            flags = Cast<to=9>(mask)
+            keys = Unsqueeze(flags, between)
+            both = And(every, keys)
+            whole = Concat<axis=0>(size, size)
+            allowed = {"Expand(both, whole)" if expanded else "Cast<to=9>(both)"}
+            bias = Where(allowed, nothing, low)
+            k = Transpose<perm=[0,1,3,2]>(q)
+            scores = MatMul(q, k)
+            sum = Add(scores, bias)
+            shares = {last}(sum)
+            y = MatMul(shares, q) }}""",
+        start=start,
+        zero=0,
+        one=1,
+        yes=True,
+        around=[0, 1, 3],
+        between=[1, 2],
+        nothing=0.0,
+        low=-1e30,
+    )
+
+
+@few
+@given(st.booleans(), st.integers(0, 3), st.integers(1, 3), st.integers(1, 9))
+def test_key_mask(expanded, start, batch, length):
+    masked(start=start, expanded=expanded)
+    assert rewritten("key_mask") == {"key_mask": 1}
+    assert not {"Range", "Expand"} & {*operators()}
+    mask = (noise(batch, length) > 0).astype(np.int64)
+    assert_same({"q": noise(batch, 2, length, 32, scale=0.3), "mask": mask})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"start": -1},
+        {"rows": "t = GreaterOrEqual(rows, one)"},
+        {"rows": "t = GreaterOrEqual(rows, places)"},
+        {"last": "Tanh"},
+    ],
+)
+def test_a_mask_that_differs_between_queries_is_left_alone(change):
+    masked(**change)
+    assert rewritten("key_mask") == {}
+
+
+@pytest.mark.gpu
+def test_a_key_mask_with_holes_is_right_in_an_engine():
+    masked()
+    words = ["model=m.onnx", "+dims.batch=3", "+dims.length=64", "precision=fp16"]
+    result = run(*words, "~stages.benchmark")
+    assert "key_mask" in result.optimization.rewrites
+    mask = np.int64([np.arange(64) > 20, np.arange(64) < 9, noise(64) > 0])
+    inputs = {"q": noise(3, 2, 64, 32, scale=0.3), "mask": mask}
+    with trtflow.load(result.engine.path) as engine:
+        assert graphs.error(engine(inputs)["y"], graphs.answer(inputs)["y"]) < 0.003

@@ -4,15 +4,19 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trtflow import backends
-from trtflow.artifacts import Context, Network, Optimization, Settings
+from trtflow.artifacts import Context, Network, Optimization, Profiles, Settings
 from trtflow.graph.cached import content_hash, versions
 from trtflow.optimize import catalog
 
 
-def defaults(settings: Settings) -> tuple[str, ...]:
+def defaults(settings: Settings, profiles: Profiles) -> tuple[str, ...]:
     """None has been measured on a partitioned engine."""
-    backend = backends.create(settings.backend, settings.machine)
-    return () if settings.partition.enabled else backend.rewrites(settings.precision)
+    if settings.partition.enabled:
+        return ()
+    smallest = [span.min for profile in profiles for span in profile.ranges]
+    images = min((shape[0] for shape in smallest if len(shape) == 4), default=0)
+    names = backends.create(settings.backend, settings.machine).rewrites(settings.precision)
+    return tuple(name for name in names if images >= catalog.REWRITES[name].fewest_images)
 
 
 def rewritten(

@@ -22,6 +22,8 @@ class Rewrite:
     """If not, it is used only below fp32, where rounding is larger than its error."""
     keeps_ranges: bool = True
     """Whether the tensors that weighted nodes read keep the ranges of a calibration table."""
+    fewest_images: int = 0
+    """It loses on a call with fewer, and so is no default for an engine that takes one."""
 
     def obstacle(self, precision: str) -> str | None:
         if not self.is_exact and precision == FP32:
@@ -36,6 +38,7 @@ _GELU = ("Gelu", "Erf", "Tanh")
 _TABLE = (
     Rewrite("layer_norm", ("ReduceMean",), opset=17),
     Rewrite("gelu", _GELU, opset=20, is_exact=False),
+    Rewrite("key_mask", ("Softmax",)),
     Rewrite("unread_rows", ("MatMul",)),
     Rewrite("attention", ("Softmax",)),
     Rewrite("position_bias", ("Softmax",)),
@@ -49,7 +52,7 @@ _TABLE = (
     Rewrite("patches", ("Conv",)),
     Rewrite("stem", ("Conv",)),
     Rewrite("groups", ("Conv",)),
-    Rewrite("squeeze", ("ReduceMean", "GlobalAveragePool")),
+    Rewrite("squeeze", ("ReduceMean", "GlobalAveragePool"), fewest_images=16),
     Rewrite("shortcut", ("Conv",), keeps_ranges=False),
 )
 REWRITES = {row.name: row for row in _TABLE}

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator
 
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Skipped
 from trtflow.config.precisions import FP32
-from trtflow.graph.cached import content_hash, unlinked, versions
+from trtflow.graph.cached import content_hash, for_next_stage, versions
 from trtflow.optimize import catalog
 from trtflow.optimize.cached import defaults, rewritten
 from trtflow.system.errors import CannotRun, listed
@@ -29,7 +29,7 @@ def optimize(
     precision = settings.precision
     if network.precision != FP32:
         raise Skipped(f"the model is already {network.precision}")
-    names = defaults(settings) if rewrites is None else rewrites
+    names = defaults(settings, profiles) if rewrites is None else rewrites
     if not names:
         raise Skipped("no rewrite is a default here" if rewrites is None else "none is listed")
     found = rewritten(network, names, precision, context)
@@ -44,9 +44,9 @@ def optimize(
         found = rewritten(network, set(names) - set(inexact), precision, context)
     if not found:
         raise Skipped("no rewrite matches")
-    path, optimization = found
+    path, optimization = for_next_stage(found[0], context), found[1]
     sha256 = content_hash(path, context)
-    return replace(network, path=unlinked(path, context), sha256=sha256, optimization=optimization)
+    return replace(network, path=path, sha256=sha256, optimization=optimization)
 
 
 def _harm(

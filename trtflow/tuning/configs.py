@@ -79,6 +79,12 @@ class Configs:
         added = one_shape_profiles(self._profiles, self._targets) if candidate.one_shapes else ()
         return Profiles((*self._profiles, *added))
 
+    @property
+    def of_trials(self) -> Profiles:
+        """The profiles that hold all of a trial's shapes."""
+        screened = tuple(one_shape_profiles(Profiles(()), self._targets))
+        return Profiles(screened) if self.screens else self._profiles
+
     def to_build(self, candidate: Candidate) -> Tree:
         pin = self.pin_for(candidate.precision)
         conversion: Tree = {pin: [*(self.stages.setting(Network, pin) or ()), *candidate.kept]}
@@ -117,9 +123,7 @@ class Configs:
         quick = self.stages.placed(Benchmark, {"warmup": 0.03, "seconds": 0.08})
         config = self.to_build(candidate)
         if self.screens:
-            config["profiles"] = list(
-                map(spell_profile, one_shape_profiles(Profiles(()), self._targets))
-            )
+            config["profiles"] = list(map(spell_profile, self.of_trials))
         return merge(config, {"data_part": "search", "stages": merge(placed, quick)})
 
     def to_check(self, candidate: Candidate, engine: str) -> Tree:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from trtflow.artifacts import Settings
+from trtflow.artifacts import Profiles, Settings
 from trtflow.optimize import catalog
 from trtflow.optimize.cached import defaults
 from trtflow.tuning.space import Candidate
@@ -14,9 +14,10 @@ class Rewrites:
     matching: Callable[[str], Sequence[str]]
     """Those that match this model in a precision; none if the user has chosen."""
     settings: Settings
+    profiles: Profiles
 
     def defaults(self, precision: str) -> Sequence[str]:
-        return defaults(replace(self.settings, precision=precision))
+        return defaults(replace(self.settings, precision=precision), self.profiles)
 
     def _usable(self, candidate: Candidate) -> tuple[str, ...]:
         return tuple(self.matching(candidate.precision))

@@ -122,7 +122,7 @@ def tune(
         trials,
         repair,
         [each for each in backend.variations() if all(is_left_open(Plan, key) for key in each)],
-        Rewrites(matching, settings),
+        Rewrites(matching, settings, configs.of_trials),
         screens=screens,
         may_drop_tf32=backend.can_drop_tf32 and is_left_open(Plan, "tf32"),
         may_widen_sums=has_products and stages.setting(Network, "fp32_sums") is False,
@@ -146,7 +146,9 @@ def tune(
     context.data_part = "holdout"
     applied = list(trial.result.optimization.rewrites) if trial.result.optimization else []
     recorded = merge(config, {"stages": stages.placed(Network, {"rewrites": applied})})
-    recorded |= {key: own_config[key] for key in ("model", "preprocess")}
+    if screens:  # the whole range may have other default rewrites than the trial's shapes
+        config = recorded
+    recorded = recorded | {key: own_config[key] for key in ("model", "preprocess")}
     return (
         configs.profiles_of(trial.candidate),
         replace(settings, precision=trial.candidate.precision),

@@ -114,7 +114,8 @@ _IN_ANY_PRECISION = (
 )
 _RTX_REWRITES = {
     "fp32": f"{_IN_ANY_PRECISION} groups",
-    "fp16": f"{_IN_ANY_PRECISION} gelu gelu_product norm_rows position_bias rotary groups channels",
+    "fp16": f"{_IN_ANY_PRECISION} gelu gelu_product norm_rows position_bias rotary groups channels"
+    " key_mask squeeze",
     "bf16": f"{_IN_ANY_PRECISION} gelu gelu_product norm_rows",
 }
 

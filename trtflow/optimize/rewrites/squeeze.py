@@ -4,12 +4,15 @@ TensorRT-RTX takes a mean, and the activation before it, in a slow kernel, and t
 for the gate. With a window, the activation stays with its convolution, and nothing is copied.
 """
 
+import math
+
 import onnx_ir as ir
 
 from trtflow.optimize.building import Builder
 from trtflow.optimize.matching import NoMatch, integers, operand, require
 
 ROOTS = ("ReduceMean", "GlobalAveragePool")
+_LARGEST_WINDOW = 128 * 128  # larger ones have not been timed
 
 
 def replace(op: Builder, y: ir.Value, node: ir.Node) -> ir.Value:
@@ -20,8 +23,9 @@ def replace(op: Builder, y: ir.Value, node: ir.Node) -> ir.Value:
         axes = integers(node, "axes", 1) or ()
         require({axis % 4 for axis in axes} == {2, 3}, "it is not over height and width")
     require(any(reader.op_type == "Mul" for reader in x.consumers()), "the image is not gated")
-    window = list(x.shape[2:])
-    require(all(isinstance(side, int) for side in window), "the image's size is not fixed")
+    window = [side for side in x.shape[2:] if isinstance(side, int)]
+    require(len(window) == 2, "the image's size is not fixed")
+    require(math.prod(window) <= _LARGEST_WINDOW, "the image is too large")
 
     mean = op.AveragePool(x, kernel_shape=window)
     return mean if node.attributes.get_int("keepdims", 1) else op.Flatten(mean)
