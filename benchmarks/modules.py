@@ -8,6 +8,7 @@ Without a GPU it runs one layer on the CPU, which only shows that the script wor
 
 import tempfile
 import time
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -42,9 +43,17 @@ def main():
         for _ in range(3):
             call(ready[name])
         print(f"{name}: ready in {time.perf_counter() - start:.1f} s", flush=True)
-    print(f"trtflow's engine alone: {ready['trtflow'].result.benchmark.main.time.median:.3f} ms")
-    for name, ms in medians({name: partial(call, each) for name, each in ready.items()}).items():
-        print(f"{name}: {ms:.3f} ms a call")
+    result, engine = ready["trtflow"].result, ready["trtflow"].engine
+    print("its stages:", ", ".join(f"{each.name} {each.seconds:.1f} s" for each in result.stages))
+    print(f"its GPU time: {result.benchmark.main.time.median:.3f} ms")
+    calls = {name: partial(call, each) for name, each in ready.items()}
+    with ExitStack() as stack:
+        if has_gpu:
+            inputs = {name: tensor.cpu().numpy() for name, tensor in example.items()}
+            slot = stack.enter_context(engine.slot(inputs, None))
+            calls["only launching its graph"] = partial(call, lambda **_: slot.launch(slot.stream))
+        for name, ms in medians(calls).items():
+            print(f"{name}: {ms:.3f} ms a call")
 
 
 if __name__ == "__main__":

@@ -177,6 +177,16 @@ def test_time_goes_to_the_models_own_modules():
     ]
 
 
+def test_a_weight_under_a_second_name_is_no_step_along_the_graph():
+    result = failed(
+        around("same = Identity(w)\n m = MatMul(h, same)"),
+        *CPU,
+        "precision=bf16",
+        "validate.tolerance=0.0001",
+    )
+    assert [each.node for each in explained(result).explanation.nodes] == ["to_h", "to_m", "to_y"]
+
+
 def test_a_scope_that_repeats_its_parents_name_is_named_once():
     around("m = Tanh(h)")
     model = onnx.load("m.onnx")

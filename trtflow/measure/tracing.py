@@ -13,7 +13,7 @@ from trtflow.artifacts import Cause, Context, Conversion, NodeError, OutputError
 from trtflow.config.precisions import FP32
 from trtflow.graph import io, taps
 from trtflow.graph.cached import facts_of
-from trtflow.graph.nodes import moves
+from trtflow.graph.nodes import constant, moves
 from trtflow.graph.rounding import with_rounding
 from trtflow.graph.session import Session
 from trtflow.measure.errors import Tally
@@ -83,7 +83,8 @@ def trace(
     """
     original, rounded = taps.prepared(io.load(model)), taps.prepared(with_rounding(built))
     kept = taps.float_results(rounded.graph)
-    shared = [name for name in taps.float_results(original.graph) if name in kept]
+    results = taps.float_results(original.graph)
+    shared = [name for name, value in results.items() if name in kept and not _is_alias(value)]
     nodes = list(original.graph)
     right, right_taps = taps.tap(original, shared, inputs, context.cache.new_folder())
     quantized = conversion.quantized if conversion else ()
@@ -98,6 +99,12 @@ def trace(
         return plain
     truncated = trace_of(taps.prepared(with_rounding(built, tf32=True)), "tf32")
     return truncated if truncated.explains(with_tf32) else plain
+
+
+def _is_alias(value: ir.Value) -> bool:
+    """Exporters keep equal weights once, and give each other use an Identity."""
+    node = value.producer()
+    return bool(node and node.op_type == "Identity" and constant(node.inputs[0]) is not None)
 
 
 def _node_errors(
