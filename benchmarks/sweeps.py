@@ -3,8 +3,9 @@
     python benchmarks/sweeps.py FOLDER [--again]
 
 Polygraphy's fp16 variants get a model that is converted beforehand, outside its time. It checks
-one shape of each engine; trtflow checks min, opt and max. The floor is what no tool can leave out:
-twelve processes that only load the finished plans and run each once, at opt.
+one shape of each engine; trtflow checks min, opt and max, and by default adds the sizes that calls are
+padded to. The floor is what no tool can leave out: twelve processes that only load the finished plans,
+without those sizes, and run each once, at opt.
 
 The driver keeps compiled kernels outside the output folder. Each contender has such a cache of its
 own, and runs first with it empty, and then with it filled.
@@ -67,7 +68,9 @@ def main(folder):
     for state in ("empty", "filled"):
         timed("trtflow", f"driver's cache {state}", [[*ours, f"output_dir={work / state}"]])
         timed("Polygraphy", f"at once, driver's cache {state}", peers)
-        plans = (work / state).glob("2*/*/*/model.engine")
+        alike = [*ours, "~stages.batching", "~stages.precompile", f"output_dir={work / state}-2"]
+        timed("trtflow without padded sizes", f"driver's cache {state}", [alike])
+        plans = (work / f"{state}-2").glob("2*/*/*/model.engine")
         floor = [[sys.executable, "-c", LOAD_AND_RUN, plan] for plan in plans]
         timed("the floor", f"{len(floor)} plans, driver's cache {state}", floor)
 
