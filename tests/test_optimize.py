@@ -89,7 +89,8 @@ def test_a_rewrite_that_loses_on_small_batches_is_a_default_only_for_large_ones(
 ):
     model = graphs.write(
         f"(float[{batch},8,9,9] x) => (float[{batch},8,9,9] y) "
-        "{ m = GlobalAveragePool(x)\n y = Mul(x, m) }"
+        "{ m = GlobalAveragePool(x)\n c = Conv(m, w)\n y = Mul(x, c) }",
+        w=graphs.noise(8, 8, 1, 1),
     )
     result = run(model, *words, "precision=fp16", "pipeline=build")
     assert bool(result.optimization) == is_used

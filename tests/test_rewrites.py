@@ -166,9 +166,11 @@ MEANS = {
 
 def gated(mean, size, opset=18, last="Mul(x, s)"):
     graphs.write(
-        f"(float[batch,4,{size}] x) => (float[?,?,?,?] y) {{ {mean}\n s = Sigmoid(m)\n y = {last} }}",
+        f"(float[batch,4,{size}] x) => (float[?,?,?,?] y) {{ {mean}\n c = Conv(m, w)\n"
+        f" s = Sigmoid(c)\n y = {last} }}",
         opset=opset,
         axes=[-1, -2],
+        w=noise(4, 4, 1, 1),
     )
 
 
@@ -189,10 +191,21 @@ def test_squeeze(mean, batch, height, width):
         ("m = ReduceMean<axes=[1,2]>(x)", "14,14", 13),
         ("m = ReduceMean(x)", "14,14"),
         ("m = GlobalAveragePool(x)", "400,400"),
+        ("m = GlobalAveragePool(x)\n d = Sub(x, m)\n g = Mul(x, x)", "14,14", 18, "Mul(d, s)"),
     ],
 )
 def test_other_means_are_left_alone(case):
     gated(*case)
+    assert rewritten("squeeze") == {}
+
+
+def test_sizes_that_were_left_inside_a_graph_with_edited_inputs_are_not_trusted():
+    gated("r = Relu(x)\n m = GlobalAveragePool(r)", "14,14", last="Mul(r, s)")
+    model = onnx.shape_inference.infer_shapes(onnx.load("m.onnx"))
+    onnx.save(model, "m.onnx")
+    assert rewritten("squeeze") == {"squeeze": 1}
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "height"
+    onnx.save(model, "m.onnx")
     assert rewritten("squeeze") == {}
 
 
@@ -406,7 +419,9 @@ def test_other_sines_are_left_alone():
     assert rewritten("rotary") == {}
 
 
-def masked(rows="t = GreaterOrEqual(rows, zero)", start=0, expanded=False, last="Softmax"):
+def masked(
+    rows="t = GreaterOrEqual(rows, zero)", start=0, expanded=False, last="Softmax", queries="q"
+):
     graphs.write(
         f"""(float[batch,2,length,32] q, int64[batch,length] mask) => (float[?,?,?,?] y) {{
             size = Shape<start=1>(mask)
@@ -423,7 +438,8 @@ def masked(rows="t = GreaterOrEqual(rows, zero)", start=0, expanded=False, last=
             allowed = {"Expand(both, whole)" if expanded else "Cast<to=9>(both)"}
             bias = Where(allowed, nothing, low)
             k = Transpose<perm=[0,1,3,2]>(q)
-            scores = MatMul(q, k)
+            pooled = ReduceMean(q, tokens)
+            scores = MatMul({queries}, k)
             sum = Add(scores, bias)
             shares = {last}(sum)
             y = MatMul(shares, q) }}""",
@@ -433,6 +449,7 @@ def masked(rows="t = GreaterOrEqual(rows, zero)", start=0, expanded=False, last=
         yes=True,
         around=[0, 1, 3],
         between=[1, 2],
+        tokens=[2],
         nothing=0.0,
         low=-1e30,
     )
@@ -455,6 +472,7 @@ def test_key_mask(expanded, start, batch, length):
         {"rows": "t = GreaterOrEqual(rows, one)"},
         {"rows": "t = GreaterOrEqual(rows, places)"},
         {"last": "Tanh"},
+        {"queries": "pooled"},
     ],
 )
 def test_a_mask_that_differs_between_queries_is_left_alone(change):

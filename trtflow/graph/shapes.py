@@ -1,6 +1,7 @@
 """Type and shape inference, and finding sizes that the graph itself contradicts."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
@@ -22,6 +23,19 @@ def infer_types(model: ir.Model) -> None:
     _infer(model)
     while has_unknown_operators(model) and spread_types(model):
         _infer(model)
+
+
+def forget_stale_shapes(graph: ir.Graph) -> None:
+    """Making an input dynamic by editing the file leaves the old sizes inside the graph.
+
+    The sign is a dynamic dimension of an input that no inner shape mentions.
+    """
+    inner = [value for node in graph for value in node.outputs if not value.is_graph_output()]
+    spelled = " ".join({str(value.shape) for value in inner})
+    dims = (dim for value in graph.inputs for dim in value.shape or () if not isinstance(dim, int))
+    if not all(dim.value and re.search(rf"\b{re.escape(dim.value)}\b", spelled) for dim in dims):
+        for value in inner:
+            value.shape = None
 
 
 def _infer(model: ir.Model) -> None:

@@ -13,6 +13,7 @@ from trtflow.optimize.matching import (
     either_order,
     made_by,
     operand,
+    rank,
     reaches,
     require,
     scalar,
@@ -27,11 +28,20 @@ def replace(op: Builder, y: ir.Value, node: ir.Node) -> ir.Value:
     require(reaches(y, "Softmax", ()), "no Softmax follows")
     scores, where = operand(node), source(node.inputs[1], "Where")
     require(None not in map(scalar, where.inputs[1:]), "the mask does not choose between numbers")
+    require(_has_every_row(scores, y), "the mask may be what gives the scores their rows")
     for rows, keys in either_order(source(_behind(operand(where), "Expand", "Cast"), "And")):
         if _always_holds(rows):
             bias = copy_of(op, where, [keys, *where.inputs[1:]])
             return copy_of(op, node, [scores, bias])
     raise NoMatch("the mask may differ between queries")
+
+
+def _has_every_row(scores: ir.Value, masked: ir.Value) -> bool:
+    if scores.shape is None or masked.shape is None or not rank(scores) == rank(masked) == 4:
+        return False
+    return all(
+        size != 1 or whole == 1 for size, whole in zip(scores.shape, masked.shape, strict=True)
+    )
 
 
 def _behind(value: ir.Value, *operators: str) -> ir.Value:

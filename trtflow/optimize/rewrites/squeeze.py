@@ -8,6 +8,8 @@ import math
 
 import onnx_ir as ir
 
+from trtflow.graph.facts import WEIGHTED
+from trtflow.graph.nodes import SHAPE_ONLY, moves
 from trtflow.optimize.building import Builder
 from trtflow.optimize.matching import NoMatch, integers, operand, require
 
@@ -23,9 +25,18 @@ def replace(op: Builder, y: ir.Value, node: ir.Node) -> ir.Value:
         axes = integers(node, "axes", 1) or ()
         require({axis % 4 for axis in axes} == {2, 3}, "it is not over height and width")
     require(any(reader.op_type == "Mul" for reader in x.consumers()), "the image is not gated")
+    require(_is_only_weighed(y), "it may be a normalization's, which stays in fp32")
     window = [side for side in x.shape[2:] if isinstance(side, int)]
     require(len(window) == 2, "the image's size is not fixed")
     require(math.prod(window) <= _LARGEST_WINDOW, "the image is too large")
 
     mean = op.AveragePool(x, kernel_shape=window)
     return mean if node.attributes.get_int("keepdims", 1) else op.Flatten(mean)
+
+
+def _is_only_weighed(value: ir.Value) -> bool:
+    return all(
+        node.op_type in (*WEIGHTED, *SHAPE_ONLY)
+        or (moves(node, 0) and all(map(_is_only_weighed, node.outputs)))
+        for node in value.consumers()
+    )
