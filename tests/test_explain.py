@@ -13,6 +13,7 @@ from conftest import QUICK, refused, run
 from graphs import noise
 from trtflow import backends
 from trtflow.artifacts import Context, Conversion, Description, KeptNode, Layer, Model, OutputError
+from trtflow.explaining import remedies
 from trtflow.explaining.limits import Peak, least_ms
 from trtflow.explaining.modules import modules_of, time_by_module
 from trtflow.graph import io
@@ -85,6 +86,34 @@ def test_quantization_is_told_from_rounding():
     found = explained(failed(*words)).explanation
     assert found.cause == "quantization" and "to_h" in [each.node for each in found.suspects]
     assert run(*words, *found.override).status == "verified"
+
+
+def test_only_nodes_that_lead_to_a_failed_output_are_blamed():
+    model = graphs.write(
+        """(float[batch,16] x) => (float[batch,16] aux, float[batch,16] y) {
+            aux_up = Add(x, much)\n aux_r = Relu(aux_up)\n aux = Sub(aux_r, much)
+            up = Add(x, some)\n r = Relu(up)\n y = Sub(r, some) }""",
+        much=1100.0,
+        some=40.0,
+    )
+    np.savez("d.npz", x=noise(16, 16))
+    result = failed(
+        model, *CPU, "data=d.npz", "precision=fp16", "validate.tolerance=[aux:0.9,y:0.002]"
+    )
+    assert '"to_y"' in result.error.message and "to_aux" not in result.error.message
+    assert "aux" not in str(explained(result).explanation.override)
+
+
+def test_each_calibration_is_tried_before_a_pin(monkeypatch):
+    tried, apply = [], remedies.applied
+    monkeypatch.setattr(remedies, "applied", lambda *a: tried.append(a[1]) or apply(*a))
+    np.savez("d.npz", x=noise(16, 16))
+    words = [around("m = Exp(h)"), *CPU, "data=d.npz", "precision=int8", "validate.tolerance=0.012"]
+    explained(failed(*words))
+    assert [each.get("stages.convert.calibration") for each in tried[:2]] == [
+        "percentile",
+        "entropy",
+    ]
 
 
 def test_a_stage_that_changed_the_graph_is_found_at_its_node():

@@ -422,3 +422,59 @@ def test_a_search_in_which_no_trial_is_checked_gives_the_whole_cause():
 def test_a_good_detector_of_a_rare_class_is_not_doubted():
     labels, given = np.arange(2000) < 10, (np.arange(2000) > 0) & (np.arange(2000) < 210)
     assert answers({"y": np.eye(2)[given * 1]}, {"labels": labels}).doubt is None
+
+
+def test_the_gate_holds_an_output_to_its_own_tolerance():
+    words = [*CPU, *QUICK, "validate.tolerance=[0.1,boxes:0.001]"]
+    old, new = (run(graphs.write(TWO, f"{b}.onnx", a=1.0, b=b), *words) for b in (1.0, 1.05))
+    assert 'in "boxes"' in refused(*gate(new, old))
+
+
+def test_the_gate_has_a_bound_for_each_score():
+    Path("mine.py").write_text(
+        "def percent(outputs, samples):\n"
+        "    return 100 * (outputs['y'].argmax(1) == samples['labels']).mean()"
+    )
+    words = [*labelled(100, close=4), *QUICK, "validate.score=[accuracy,mine.percent]"]
+    old = run(*words, "validate.max_drop=[0.05,0.5]")
+    graphs.write(SIGNS, b=np.float32([0, 0.01]))
+    new = run(*words)
+    for asked in ([], ["gate.score=[accuracy,mine.percent]"]):
+        said = refused(*gate(new, old, *asked))
+        assert advice(said, "gate.max_drop") == ["gate.max_drop=[0.05,4.1]"]
+        assert passes(gate(new, old, *asked, *advice(said, "gate.max_drop")))
+    assert "too few to tell" in str(run(*gate(new, old, *asked, "gate.max_drop=5")).warnings)
+    compared = ["pipeline=compare", f"engine={new.folder}", f"baseline={old.folder}"]
+    result = run(*compared, "compare.score=accuracy", "compare.max_drop=0.05")
+    assert "too few to tell" in str(result.warnings)
+
+
+def test_two_detectors_are_compared_by_the_boxes_that_count():
+    np.savez("d.npz", x=noise(32, 6, 4))
+    nothing, junk = np.zeros((6, 4), np.float32), np.float32([[0], [0], [0], [0], [1], [1]])
+    nothing[2:, 3] = 9
+    weights = {"sure": np.float32([[4], [4], [1], [1], [1], [1]]), "nothing": nothing}
+    words = [*CPU, *QUICK, "data=d.npz", "validate.detector=softmax"]
+    old, new = (
+        run(graphs.write(DETECTOR, f"{by}.onnx", shift=junk * by, **weights), *words)
+        for by in (0, 1)
+    )
+    assert passes(gate(new, old))
+
+
+def test_a_score_is_taken_from_the_computation_that_has_the_error():
+    """ONNX Runtime keeps fp32 between fp16 nodes, so validation also runs the graph with rounding."""
+    words = labelled(200, close=40)
+    text = SIGNS.replace("y = Add(x, b)", "u = Add(x, b)\n r = Relu(u)\n y = Sub(r, b)")
+    graphs.write(text, b=np.float32([100, 100]))
+    data = dict(np.load("d.npz"))
+    np.savez("d.npz", x=data["x"][:, ::-1], labels=1 - data["labels"])  # a tie goes to class 0
+    assert "accuracy is" in refused(*words, *BOUND, "precision=fp16", "convert.fp16=['*']")
+
+
+def test_an_output_without_a_budget_is_named_before_the_build():
+    np.savez("d.npz", x=noise(8, 16))
+    words = [graphs.write(TWO, a=1.0, b=1.0), *CPU, "data=d.npz", "precision=int8"]
+    with pytest.raises(trtflow.RunFailed, match='no default budget, and "logits"') as caught:
+        run(*words, "validate.tolerance=[boxes:0.2]")
+    assert caught.value.result.engine is None

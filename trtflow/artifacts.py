@@ -648,6 +648,9 @@ class Validation:
     scores: tuple[Score, ...] = ()
     detector: Detector | None = None
 
+    def tolerance_of(self, output: str) -> float:
+        return self.tolerances.get(output, self.tolerance)
+
     def on_one_scale(self, output: OutputError) -> float:
         """Its error, scaled as if its tolerance were the common one."""
         own = self.tolerances.get(output.name)

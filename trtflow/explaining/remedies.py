@@ -88,7 +88,8 @@ class Remedies:
             if self._backend.can_drop_tf32:
                 yield self._set(Plan, tf32=False)
         if cause == "quantization" and not self._stages.setting(Network, "table"):
-            yield self._set(Network, calibration="percentile")
+            for method in ("percentile", "entropy"):
+                yield self._set(Network, calibration=method)
         if cause in ("library", "rewriting"):
             yield plain
         yield self._pinned(names[:1])

@@ -18,7 +18,7 @@ from trtflow.artifacts import (
 )
 from trtflow.entry.job import Job
 from trtflow.entry.yaml_files import merge, to_yaml
-from trtflow.measure.budget import too_few, worst_output
+from trtflow.measure.budget import failed_outputs, too_few, worst_output
 from trtflow.records.encryption import cipher_for
 from trtflow.records.result import EVIDENCE_GRAPH, EVIDENCE_SAMPLE, Result
 from trtflow.report.accuracy import in_brief
@@ -99,7 +99,8 @@ def explain(
         facts["errors"] = "they can't be told from the model's own random numbers"
     else:
         rows, blamed = cases.first_rows(inputs), worst if tf32 else None
-        trace = tracing.trace(model.path, graph, rows, record.conversion, context, blamed)
+        failed = failed_outputs(record.validation)
+        trace = tracing.trace(model.path, graph, rows, record.conversion, context, blamed, failed)
         found = Explanation(None, trace.suspects, trace.nodes)
     if not record.validation.passed:
         is_own = has_run and not trace.explains(worst)

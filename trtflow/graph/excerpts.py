@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from trtflow.graph import io
 from trtflow.graph.dependence import Dependence
-from trtflow.graph.nodes import subgraphs
+from trtflow.graph.nodes import read_by
 from trtflow.graph.rounding import rounding_session
 from trtflow.graph.shapes import infer_types
 
@@ -34,7 +34,7 @@ class Excerpts:
         """
         graph, read_later = self._model.graph, set(self._model.graph.outputs)
         for node in self.nodes[count:]:
-            read_later.update(_read_by(node))
+            read_later.update(read_by(node))
         outputs = [
             value
             for node in self.nodes[:count]
@@ -58,14 +58,14 @@ class Excerpts:
         """
         chosen = [last]
         while len(chosen) < count:
-            makers = {value.producer() for node in chosen for value in _read_by(node)}
+            makers = {value.producer() for node in chosen for value in read_by(node)}
             if not (
                 before := [node for node in self.nodes if node in makers and node not in chosen]
             ):
                 break
             chosen.append(before[-1])
         made = {value for node in chosen for value in node.outputs}
-        read = dict.fromkeys(value for node in chosen for value in _read_by(node))
+        read = dict.fromkeys(value for node in chosen for value in read_by(node))
         cut = [value for value in read if value not in made and not value.is_initializer()]
         values = self._values_of(cut, inputs, scratch)
         outputs = [value for value in last.outputs if value.uses() or value.is_graph_output()]
@@ -98,10 +98,3 @@ class Excerpts:
         model = ir.Model(graph, ir_version=self._model.ir_version)
         infer_types(model)
         return io.save(model, path)
-
-
-def _read_by(node: ir.Node) -> list[ir.Value]:
-    """Its inputs, and what its branches and bodies read from outside."""
-    inner = [each for body in subgraphs(node) for each in body.all_nodes()]
-    values = (value for each in (node, *inner) for value in each.inputs if value is not None)
-    return [value for value in values if value.name and value.graph is node.graph]

@@ -1,6 +1,6 @@
 """Small questions about nodes and values that several passes ask."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -46,6 +46,23 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:
             yield attribute.as_graph()
+
+
+def read_by(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and what its branches and bodies read from outside."""
+    inner = [each for body in subgraphs(node) for each in body.all_nodes()]
+    values = (value for each in (node, *inner) for value in each.inputs if value is not None)
+    return [value for value in values if value.name and value.graph is node.graph]
+
+
+def leading_to(graph: ir.Graph, outputs: Collection[str]) -> set[ir.Node]:
+    """The nodes that these outputs are computed from."""
+    needed, found = {value for value in graph.outputs if value.name in outputs}, set()
+    for node in reversed(graph):
+        if needed.intersection(node.outputs):
+            found.add(node)
+            needed.update(read_by(node))
+    return found
 
 
 def walk(graph: ir.Graph, *, into: tuple[str, ...] = ("If",)) -> Iterator[ir.Node]:

@@ -21,6 +21,7 @@ from trtflow.artifacts import (
 )
 from trtflow.config.settings import Machine
 from trtflow.measure import timing
+from trtflow.measure.detections import counted
 from trtflow.measure.errors import Tally
 from trtflow.measure.runners import feed, open_engine
 from trtflow.measure.scores import Scores
@@ -60,12 +61,13 @@ def difference(
     device = devices[0].device or devices[1].device
     tallies = [Tally(tensor.name) for tensor in cases.model.outputs]
     scores = Scores(cases, max_drops or {}, one_model=False)
+    detector = old.manifest.check.detector if old.manifest.check else None
     with ExitStack() as stack:
         with gpu.working(device):
             first, second = (stack.enter_context(open_engine(each, machine)) for each in (old, new))
             for case in _calls(cases):
                 right, got = first(feed(first, case)), second(feed(second, case))
-                add_outputs(tallies, cases, case, got, right)
+                add_outputs(tallies, cases, case, *counted(detector, got, right))
                 if max_drops:
                     scores.add(case, got, right)
         with gpu.alone(device):

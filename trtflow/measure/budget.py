@@ -70,9 +70,21 @@ def paired(scores: Sequence[str], max_drops: Sequence[float]) -> dict[str, float
     return dict(zip(scores, itertools.cycle(max_drops or [None]), strict=False))
 
 
+def failed_outputs(validation: Validation) -> list[OutputError]:
+    """Those over their tolerance, or else those of a score that dropped too far, or else all."""
+    outputs = validation.outputs
+    over = [
+        each
+        for each in outputs
+        if each.problem or (not each.by_metric and each.error > validation.tolerance_of(each.name))
+    ]
+    scored = {name for score in validation.scores if not score.holds for name in score.sees}
+    return over or [each for each in outputs if each.name in scored] or list(outputs)
+
+
 def worst_output(validation: Validation) -> OutputError:
     return max(
-        validation.outputs,
+        failed_outputs(validation),
         key=lambda each: (bool(each.problem), not each.by_metric, validation.on_one_scale(each)),
     )
 
@@ -206,5 +218,11 @@ def with_defaults(
     return replace(asked, tolerance=default, metric_decides=decides)
 
 
-def no_budget(precision: str) -> TrtflowError:
+def no_budget(precision: str, lacking: Sequence[str] = ()) -> TrtflowError:
+    """`lacking` are the outputs without a tolerance, where others have one."""
+    if lacking:
+        return TrtflowError(
+            f'{precision} has no default budget, and "{lacking[0]}" has no tolerance.'
+            " Add one for the other outputs, as the first item:  'validate.tolerance=[0.05,…]'"
+        )
     return TrtflowError(f"{precision} has no default budget. Give one:  validate.tolerance=0.05")

@@ -87,7 +87,7 @@ def check(
         evidence.keep(cases, case, worst.worst_sample)
         if breaches:
             tf32 = not graph and backend.uses_tf32(manifest.build.get("tf32"))
-            breaches += evidence.causes(cases, case, worst, engine_ran=not graph, tf32=tf32)
+            breaches += evidence.causes(cases, case, validation, engine_ran=not graph, tf32=tf32)
     if breaches:
         breaches += too_few(validation.scores)
         breaches += explanations(facts_of(model.path, context).operators)

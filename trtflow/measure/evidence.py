@@ -4,8 +4,9 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtflow.artifacts import Context, Network, OutputError
+from trtflow.artifacts import Context, Network, Validation
 from trtflow.graph.cached import facts_of, standalone
+from trtflow.measure.budget import failed_outputs, worst_output
 from trtflow.records.result import EVIDENCE_GRAPH, EVIDENCE_SAMPLE
 from trtflow.samples.cases import Case, Cases
 from trtflow.samples.records import save_arrays
@@ -40,11 +41,12 @@ class Evidence:
         save_arrays(self.context.folder / EVIDENCE_SAMPLE, whole.inputs)
 
     def causes(
-        self, cases: Cases, case: Case, worst: OutputError, *, engine_ran: bool, tf32: bool
+        self, cases: Cases, case: Case, validation: Validation, *, engine_ran: bool, tf32: bool
     ) -> list[str]:
         """Lines for the error. The failure stands without them, so they raise nothing."""
         from trtflow.measure import tracing
 
+        worst = worst_output(validation)
         command = shlex.join(["pipeline=explain", f"run={self.context.folder}"])
         advice = f"For an override that passes, or the node at fault:  {command}"
         more = [advice] if self.may_keep else []
@@ -62,6 +64,7 @@ class Evidence:
                 self.network.conversion,
                 self.context,
                 worst if tf32 else None,
+                failed_outputs(validation),
             )
         except Exception:  # such as a graph that can't take the taps
             return more

@@ -13,7 +13,7 @@ from trtflow.artifacts import Cause, Context, Conversion, NodeError, OutputError
 from trtflow.config.precisions import FP32
 from trtflow.graph import io, taps
 from trtflow.graph.cached import facts_of
-from trtflow.graph.nodes import constant, moves
+from trtflow.graph.nodes import constant, leading_to, moves
 from trtflow.graph.rounding import with_rounding
 from trtflow.graph.session import Session
 from trtflow.measure.errors import Tally
@@ -32,14 +32,15 @@ class Trace:
     """The model's, in order, but for those whose results the built graph does not have."""
     got: Arrays
     right: Arrays
+    leading: Collection[str | None]
+    """The names of those that lead to an output in question."""
 
     @property
     def suspects(self) -> tuple[NodeError, ...]:
         """Those that add most. What follows an overflow or a gross error says nothing more."""
-        gross = next(
-            (at for at, node in enumerate(self.nodes) if node.error > 0.5), len(self.nodes)
-        )
-        worst = sorted(self.nodes[: gross + 1], key=lambda node: -node.added)[:_MOST_NAMED]
+        nodes = [node for node in self.nodes if node.node in self.leading]
+        gross = next((at for at, node in enumerate(nodes) if node.error > 0.5), len(nodes))
+        worst = sorted(nodes[: gross + 1], key=lambda node: -node.added)[:_MOST_NAMED]
         return tuple(node for node in worst if node.added > max(worst[0].added / 10, 1e-6))
 
     def error_of(self, output: str) -> OutputError:
@@ -76,22 +77,28 @@ def trace(
     conversion: Conversion | None,
     context: Context,
     with_tf32: OutputError | None = None,
+    failed: Sequence[OutputError] = (),
 ) -> Trace:
     """Tensors are matched by name: converting and rewriting keep those whose values they keep.
 
     `with_tf32` is the error of an engine that may use TF32, which is tried as its cause in fp32.
+    With `failed`, only nodes that lead to those outputs are suspects.
     """
     original, rounded = taps.prepared(io.load(model)), taps.prepared(with_rounding(built))
     kept = taps.float_results(rounded.graph)
     results = taps.float_results(original.graph)
     shared = [name for name, value in results.items() if name in kept and not _is_alias(value)]
     nodes = list(original.graph)
+    blamed = leading_to(original.graph, [each.name for each in failed]) if failed else nodes
+    leading = {node.name for node in blamed}
     right, right_taps = taps.tap(original, shared, inputs, context.cache.new_folder())
     quantized = conversion.quantized if conversion else ()
 
     def trace_of(graph: ir.Model, cause: Cause) -> Trace:
         got, got_taps = taps.tap(graph, shared, inputs, context.cache.new_folder())
-        return Trace(_node_errors(nodes, got_taps, right_taps, quantized, cause), got, right)
+        return Trace(
+            _node_errors(nodes, got_taps, right_taps, quantized, cause), got, right, leading
+        )
 
     is_lowered = facts_of(built, context).precision != FP32
     plain = trace_of(rounded, "rounding" if is_lowered else "rewriting")

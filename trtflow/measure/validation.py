@@ -138,16 +138,13 @@ class Comparison:
             if right is None:
                 return
         kind = (case.profile, tuple(case.shapes.items()), case.generated)
-        distinct = self._distinct_rows(case)
+        distinct, answers = self._distinct_rows(case), []
         for got in self._run(case):
             _, right = pending.result()
             if right is None:
                 self._unchecked.append(spell_shapes(case.shapes))
                 return
-            if self._scoring:
-                self._scoring.add(case, got, right)
-            if self._budget.max_drops:
-                self._scores.add(case, got, right)
+            answers.append(got)
             before = {name: len(tally.labels) for name, tally in self._tallies.items()}
             settled = self._settled(case, got, right)
             sides = counted(self._budget.detector, got, settled)
@@ -156,10 +153,21 @@ class Comparison:
             for name, tally in self._tallies.items():
                 self._samples[name, kind] += range(before[name], len(tally.labels))
             distinct = [False] * len(distinct)
+        self._score(case, answers, pending.result()[1] or {})
         model_runs = not (case.expected and self._reference.refusal)
         self._coverage.note(case, pending.result()[1] or {}, model_runs=model_runs)
         self._used_expected |= bool(case.expected)
         self._calls[kind] += 1
+
+    def _score(self, case: Case, answers: Sequence[Arrays], right: Arrays) -> None:
+        """Of the ways in which the engine computes a call, the metric and the scores get the worst."""
+        if not (self._scoring or self._budget.max_drops):
+            return
+        got = max(answers, key=lambda each: max(_plain_error(each[n], right[n]) for n in right))
+        if self._scoring:
+            self._scoring.add(case, got, right)
+        if self._budget.max_drops:
+            self._scores.add(case, got, right)
 
     def _note_worst(self, case: Case, got: Arrays, right: Arrays) -> None:
         for name in right:

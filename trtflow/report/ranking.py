@@ -152,7 +152,7 @@ def rank_by_score(results: Mapping[str, Result], scores: Mapping[str, Timing]) -
     """A search's trials, by the times that decided it. Those that missed the budget have no rank."""
     rows = [Row(name, result) for name, result in results.items()]
     timed = [
-        replace(row, group=_device(row), time=scores[row.name], measure="score")
+        replace(row, group=_device(row), time=scores[row.name], measure="time")
         for row in rows
         if row.name in scores
     ]
@@ -160,7 +160,7 @@ def rank_by_score(results: Mapping[str, Result], scores: Mapping[str, Timing]) -
     missed = sorted(
         (row for row in timed if row.result.error), key=lambda row: scores[row.name].median
     )
-    ranked = _in_order(passed, scores, "score", lambda _: 1)
+    ranked = _in_order(passed, scores, "time", lambda _: 1)
     return ranked + missed + [row for row in rows if row.name not in scores]
 
 

@@ -2,12 +2,12 @@
 
 import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from trtflow.artifacts import Difference, Profile, Profiles, Tensor, Timing, spell_shapes
-from trtflow.measure.budget import BUILT_IN_METRICS
+from trtflow.measure.budget import BUILT_IN_METRICS, paired
 from trtflow.records.result import Result
 from trtflow.report.ranking import slower
 from trtflow.system.errors import listed
@@ -20,6 +20,18 @@ _ROUNDING = 1e-6
 def tensors_of(result: Result) -> list[str]:
     tensors = (*result.model.inputs, *result.model.outputs) if result.model else ()
     return [f"{tensor.name} {tensor.dtype}" for tensor in tensors]
+
+
+def allowed_drops(
+    new: Result, old: Result, asked: Sequence[str], given: Sequence[float]
+) -> dict[str, float]:
+    """For the scores that were asked for, or else the baseline's: the run's bound, or the baseline's."""
+    assert new.validation and old.validation
+    on_record = (*old.validation.scores, *new.validation.scores)
+    bounds = {each.name: each.max_drop for each in on_record if each.max_drop is not None}
+    names = asked or [each.name for each in old.validation.scores]
+    drops = paired(names, given) if names else {}
+    return {name: bounds.get(name, 0) if most is None else most for name, most in drops.items()}
 
 
 @dataclass
@@ -83,10 +95,11 @@ class Findings:
             )
             self.worse.append(f"{name} is {self.facts[name]}{advice}")
 
-    def compare_scores(self, new: Result, old: Result, allowed: float | None) -> set[str]:
+    def compare_scores(self, new: Result, old: Result, allowed: Mapping[str, float]) -> set[str]:
         """Gives the outputs that scores on the same samples have judged."""
         assert new.validation and old.validation
         scores, judged = {each.name: each for each in new.validation.scores}, set[str]()
+        exceeded = {}
         self._has_scores = any(each.name in scores for each in old.validation.scores)
         for was in old.validation.scores:
             now = scores.get(was.name)
@@ -100,33 +113,40 @@ class Findings:
                 continue
             if (new.data and new.data.sha256) == (old.data and old.data.sha256):
                 judged.update(was.sees)
-            most = next(
-                each for each in (allowed, now.max_drop, was.max_drop, 0) if each is not None
-            )
-            if (drop := round(was.value - now.value, 12)) > most:
-                self.worse.append(
-                    f"{was.name} is {self.facts[was.name]}\n    To allow that:  gate.max_drop={_rounded_up(drop)}"
-                )
+            if (drop := round(was.value - now.value, 12)) > allowed[was.name]:
+                self.worse.append(f"{was.name} is {self.facts[was.name]}")
+                exceeded[was.name] = drop
+        self._advise_drops(allowed, exceeded)
         return judged
 
-    def compare_answers(self, difference: Difference, judged: set[str], allowed: float) -> None:
+    def _advise_drops(self, allowed: Mapping[str, float], exceeded: Mapping[str, float]) -> None:
+        """One override for all scores, in which the others keep their bounds."""
+        drops = [
+            _rounded_up(exceeded[name]) if name in exceeded else f"{most:g}"
+            for name, most in allowed.items()
+        ]
+        if exceeded:
+            value = drops[0] if len(drops) == 1 else f"[{','.join(drops)}]"
+            self.worse[-1] += f"\n    To allow that:  {shlex.quote(f'gate.max_drop={value}')}"
+
+    def compare_answers(
+        self, difference: Difference, judged: set[str], allowed: Mapping[str, float]
+    ) -> None:
         """The outputs that are not `judged`, and that no score sees, must be within `allowed`."""
         self.facts["difference from the baseline"] = f"{difference.error:.3g}"
         for score in difference.scores:
             value = "no value" if score.value is None else f"{score.value:.6g}"
             self.facts[score.name] = f"{value}, from {score.reference:.6g}"
             if not score.holds:
-                allow = (
-                    f"\n    To allow that:  gate.max_drop={_rounded_up(score.drop)}"
-                    if score.value is not None
-                    else ""
-                )
-                self.worse.append(score.breach("the baseline") + allow)
+                self.worse.append(score.breach("the baseline"))
+        self._advise_drops(
+            {each.name: each.max_drop or 0 for each in difference.scores},
+            {e.name: e.drop for e in difference.scores if not e.holds and e.value is not None},
+        )
         seen = judged.union(*(score.sees for score in difference.scores))
         unseen = (output for output in difference.outputs if output.name not in seen)
-        if (
-            worst := max(unseen, key=lambda output: output.error, default=None)
-        ) and worst.error > allowed:
+        over = (output for output in unseen if output.error > allowed[output.name])
+        if worst := max(over, key=lambda output: output.error, default=None):
             scored = (
                 "name a score that sees it:  gate.score=module.function"
                 if self._has_scores or difference.scores

@@ -1,7 +1,7 @@
 from typing import Annotated
 
 from trtflow.artifacts import Context, Difference, Engine, Settings
-from trtflow.measure.budget import MaxDrops, ScoreNames, paired
+from trtflow.measure.budget import MaxDrops, ScoreNames, paired, too_few
 from trtflow.sources import lookup, provenance
 from trtflow.system.errors import Rejected, TrtflowError
 
@@ -60,4 +60,7 @@ def compare_engines(
         model, new.manifest.inputs, profiles, settings.sampling, context, columns=bool(max_drops)
     )
     context.cache_hits.append(False)  # only the look-ups can be cached
-    return difference(old, new, cases, settings.machine, max_drops=max_drops, timed=timed)
+    found = difference(old, new, cases, settings.machine, max_drops=max_drops, timed=timed)
+    for doubt in too_few(found.scores):
+        context.warn(doubt)
+    return found

@@ -3,7 +3,7 @@ from typing import Annotated
 from pydantic import Field
 
 from trtflow.artifacts import Context, Description, Settings
-from trtflow.measure.budget import ScoreNames
+from trtflow.measure.budget import MaxDrops, ScoreNames
 from trtflow.report import regressions
 from trtflow.report.ranking import NOISE_FLOOR
 from trtflow.sources import lookup
@@ -31,10 +31,9 @@ def gate(
         ScoreNames, "Run both engines, and judge them by these scores; else by those on record."
     ] = (),
     max_drop: Annotated[
-        float | None,
-        Field(ge=0),
-        "How far a score may be below the baseline's; else the run's own bound.",
-    ] = None,
+        MaxDrops,
+        "How far a score may be below the baseline's: one for all, or one each; else the runs' own bounds.",
+    ] = (),
     max_difference: Annotated[
         float | None,
         Field(ge=0),
@@ -72,27 +71,28 @@ def gate(
     found = regressions.Findings()
     found.compare_errors(new, old, error_growth, error_floor)
     found.compare_metrics(new, old, metric_drop)
-    judged = set() if score else found.compare_scores(new, old, max_drop)
+    drops = regressions.allowed_drops(new, old, score, max_drop)
+    judged = set() if score else found.compare_scores(new, old, drops)
     outputs = {tensor.name for tensor in new.model.outputs} if new.model else set()
     if not require_same_answers or (new.model and new.model.sha256) == (
         old.model and old.model.sha256
     ):
         judged = outputs
     if score or outputs - judged:
-        bounds = {each.name: each.max_drop for each in new.validation.scores}
-        drops = {name: (bounds.get(name) or 0 if max_drop is None else max_drop) for name in score}
+        to_run: dict[str, float | None] = {name: drops[name] for name in score}
         try:
             difference = compare_engines(
-                settings.run, settings.baseline, dict(drops), settings, context, timed=False
+                settings.run, settings.baseline, to_run, settings, context, timed=False
             )
         except TrtflowError as error:
             gap = f"the two engines' answers were not compared: {error}"
             found.gaps.append(("same_answers", gap))
         else:
-            tolerances = new.validation.tolerance + old.validation.tolerance
-            found.compare_answers(
-                difference, judged, tolerances if max_difference is None else max_difference
-            )
+            checks = (new.validation, old.validation)
+            allowed = {name: sum(each.tolerance_of(name) for each in checks) for name in outputs}
+            if max_difference is not None:
+                allowed = dict.fromkeys(outputs, max_difference)
+            found.compare_answers(difference, judged, allowed)
     found.compare_numbering(new, old)
     found.compare_ranges(new, old)
     found.compare_timings(new, old, slowdown)

@@ -34,6 +34,7 @@ from trtflow.measure.budget import (
 )
 from trtflow.stages.validate_prechecks import (
     check_budget,
+    check_every_output_has_a_budget,
     check_labels,
     check_memory,
     check_outputs,
@@ -46,7 +47,9 @@ _LARGE_DROP = 0.1
 MetricName = Annotated[str, AfterValidator(lambda name: metric_function(name) and name)]
 
 
-@prechecked(check_budget, check_outputs, check_memory, check_labels)
+@prechecked(
+    check_budget, check_outputs, check_every_output_has_a_budget, check_memory, check_labels
+)
 def validate(
     engine: Engine,
     model: Model,

@@ -60,6 +60,23 @@ def check_outputs(
         scores_of_detector(model, detector_scores)
 
 
+def check_every_output_has_a_budget(
+    model: Model,
+    settings: Settings,
+    *,
+    tolerance: Any,
+    metric_min: float | None,
+    metric_max: float | None,
+    max_drop: tuple[float, ...],
+) -> None:
+    common, own = split_tolerance(tolerance)
+    has_default = settings.engine or precision_named(settings.precision).tolerance
+    is_bounded = max_drop or any(each is not None for each in (common, metric_min, metric_max))
+    lacking = [tensor.name for tensor in model.outputs if tensor.name not in own]
+    if lacking and not (has_default or is_bounded):
+        raise no_budget(settings.precision, lacking)
+
+
 def scores_of_detector(model: Model, given: str | None) -> str:
     names = [tensor.name for tensor in model.outputs]
     if given and given not in names:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from trtflow.artifacts import Context, Model, Network, Profiles
 from trtflow.config.settings import Sampling
 from trtflow.graph.facts import WEIGHTED
-from trtflow.measure.budget import worst_output
+from trtflow.measure.budget import failed_outputs, worst_output
 from trtflow.measure.detections import counted
 from trtflow.measure.errors import Tally
 from trtflow.measure.validation import add_outputs
@@ -51,7 +51,7 @@ class Repair:
         self._cases = cases_for(
             model, network.inputs, Profiles(result.profiles), sampling, seen_by_it
         )
-        self._detector = result.validation.detector
+        self._validation = result.validation
         worst = worst_output(result.validation).worst_sample
         first = next(iter(self._cases))
         every = itertools.chain(self._cases, self._cases.between())
@@ -66,9 +66,11 @@ class Repair:
     def _measure(self, low: Group) -> float:
         tallies = [Tally(tensor.name) for tensor in self._cases.model.outputs]
         for case, right in zip(self._samples, self._right, strict=True):
-            sides = counted(self._detector, self._mixed(case.inputs, set(low)), right)
+            sides = counted(self._validation.detector, self._mixed(case.inputs, set(low)), right)
             add_outputs(tallies, self._cases, case, *sides)
-        return max(tally.result(by_variation=False).error for tally in tallies)
+        failed = {output.name for output in failed_outputs(self._validation)}
+        errors = (each.result(by_variation=False) for each in tallies if each.name in failed)
+        return max(map(self._validation.on_one_scale, errors))
 
     def _errors(self, groups: Sequence[Group]) -> list[float]:
         with ThreadPoolExecutor(cores()) as pool:
