@@ -39,7 +39,7 @@ def compile(
             The first axis of any other input is `batch`.
     """
     extras.require("torch", "trtflow.compile")
-    from trtflow.sources.pytorch import modules
+    from trtflow.sources.pytorch import copying, modules
     from trtflow.sources.pytorch.compiled import CompiledModule, half_type
 
     words = list(prepare(overrides).overrides)
@@ -61,7 +61,7 @@ def compile(
             f"backend={settings.backend} runs on the CPU, but the inputs are on a GPU."
         )
     if (half := half_type(module)) and "precision" not in composed.given:
-        words.append(f"precision={modules.HALVES[half]}")
+        words.append(f"precision={copying.HALVES[half]}")
     uri = f"{source.IN_MEMORY}{type(module).__name__}@{uuid.uuid4().hex[:8]}"
     program = source.modules[uri] = modules.program_of(module, arguments, axes)
     try:

@@ -53,6 +53,7 @@ def profile(
         if settings.data and not bounds:
             bounds = ranges.chosen(cases(Profiles(())), tensor, axis)
         if bounds:
+            bounds = source.export(context).within_limits(dim, bounds)
             chosen[dim] = dims_override(dim, bounds)
         return bounds
 

@@ -37,6 +37,7 @@ def _refuse_fixed_sizes(export: Export, inputs: tuple[Tensor, ...], profiles: Pr
                     f'tracing baked {dim}={size} into "{tensor.name}": the model\'s code needs that'
                     " size, as a view or reshape to a constant does.\n"
                     f"  Take the size from the input's shape there, or build for it alone:  +dims.{dim}={size}"
+                    + ("\n  If that axis is no batch, name its `axes`." if dim == "batch" else "")
                 )
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,10 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtflow.records.result import Result
 from trtflow.runtime.base import LoadedEngine
+from trtflow.sources.pytorch.copying import HALVES, inference_copy
 from trtflow.sources.pytorch.modules import (
-    HALVES,
     Arguments,
-    inference_copy,
     named_leaves,
     output_tensors,
 )
@@ -153,6 +152,10 @@ class CompiledModule(torch.nn.Module):
             )
         object.__setattr__(self, name, value)
 
+    def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
+        """The original's, from which callers read a module's device and type."""
+        return self._original.parameters(recurse)
+
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         form = (len(args), *kwargs)
         if form not in self._names:
@@ -191,8 +194,9 @@ class CompiledModule(torch.nn.Module):
         extra = [name for name in arguments.tensors() if name not in self._types]
         leaves = named_leaves(arguments.values)
         given = {name: leaf for name, leaf in leaves.items() if not isinstance(leaf, torch.Tensor)}
-        examples = {name: tensor.clone() for name, tensor in self._program.examples.items()}
-        examples |= {name: torch.empty(0).as_subclass(_Unread) for name in extra}
+        with torch.inference_mode(False):
+            examples = {name: tensor.clone() for name, tensor in self._program.examples.items()}
+            examples |= {name: torch.empty(0).as_subclass(_Unread) for name in extra}
         try:
             module = inference_copy(self._program.module)
             with _trying, inference(), _Recorder() as recorder:

@@ -1,6 +1,5 @@
 """A user's module with example inputs, as a `Program`."""
 
-import copy
 import dataclasses
 import inspect
 import re
@@ -10,31 +9,11 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from trtflow.sources.pytorch.copying import inference_copy, on_cpu
 from trtflow.sources.pytorch.program import Dims, Program
 from trtflow.system.errors import TrtflowError, unknown
 
 Axes = Mapping[str, Sequence[str | None] | Mapping[int, str]]
-HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-
-
-def on_cpu(tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
-    """In fp32, since the pipeline itself chooses what may be lower."""
-    dtype = torch.float32 if tensor.dtype in HALVES else tensor.dtype
-    return tensor.detach().to("cpu", dtype, copy=copy)
-
-
-def inference_copy(module: torch.nn.Module) -> torch.nn.Module:
-    """On the CPU, in fp32 and in eval mode. It shares no weight, as `eval` or a call may change one."""
-    copies: dict[int, Any] = {
-        id(weight): torch.nn.Parameter(on_cpu(weight, copy=True), requires_grad=False)
-        for weight in module.parameters()
-    }
-    for leaf in pytree.tree_leaves([list(vars(each).values()) for each in module.modules()]):
-        if isinstance(leaf, torch.device):
-            copies[id(leaf)] = torch.device("cpu")
-        elif isinstance(leaf, torch.Tensor) and id(leaf) not in copies:
-            copies[id(leaf)] = on_cpu(leaf, copy=True)
-    return copy.deepcopy(module, copies).eval()
 
 
 class Arguments:
@@ -126,7 +105,12 @@ def program_of(module: Any, arguments: Arguments, axes: Axes | None) -> Program:
 def arguments_of(module: Any, examples: Any) -> Arguments:
     if not isinstance(module, torch.nn.Module):
         raise TrtflowError(f"the model must be a torch.nn.Module, not a {type(module).__name__}.")
-    return Arguments(inspect.signature(module.forward), *split_examples(examples))
+    try:
+        return Arguments(inspect.signature(module.forward), *split_examples(examples))
+    except TrtflowError as error:
+        if not isinstance(examples, Mapping | list):
+            raise
+        raise TrtflowError(f"{error}\n  If they are one argument, give:  (examples,)") from None
 
 
 def _dims(examples: Mapping[str, torch.Tensor], axes: Axes) -> dict[str, Dims]:

@@ -49,6 +49,7 @@ class Program:
     ) -> None:
         self.module, self._call, self._note = module, call, note
         self.examples, self.dims = dict(examples), dict(dims)
+        self.limits: dict[str, tuple[int, int]] = {}
 
     def answers(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         tensors = {name: as_tensor(arrays[name]) for name in self.examples}
@@ -165,7 +166,12 @@ class Program:
 
     def _export(self, folder: Path) -> Export:
         program = self.traced
-        with any_length(), _quiet(), _explained("PyTorch can't export the model to ONNX"):
+        with (
+            inference(),
+            any_length(),
+            _quiet(),
+            _explained("PyTorch can't export the model to ONNX"),
+        ):
             model = torch.onnx.export(
                 program,
                 input_names=list(self.examples),
@@ -176,7 +182,7 @@ class Program:
         for node in model.graph.all_nodes():
             node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)  # paths on this machine
         path = graphs.save(model, folder / "model.onnx")
-        return Export(path, self._fixed(program), self._assumed(), self._note)
+        return Export(path, self._fixed(program), self._assumed(), self._note, self.limits)
 
 
 def input_shapes(program: Any) -> list[Any]:
@@ -225,7 +231,13 @@ def inference() -> Iterator[None]:
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad(), torch.device("cpu"):  # the user's default may be a GPU
+        # Whatever the caller's modes and default device are.
+        with (
+            torch.inference_mode(False),
+            torch.autocast("cpu", enabled=False),
+            torch.no_grad(),
+            torch.device("cpu"),
+        ):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(before)

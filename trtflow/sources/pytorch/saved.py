@@ -37,6 +37,11 @@ def program_of(path: Path) -> Program:
 
     program = Program(module, call, examples, dims)
     program.traced = saved
+    for symbol, span in saved.range_constraints.items():
+        if dim := symbols.get(str(symbol)):
+            # Tracing says 2 for a size that may also be 1.
+            least = int(span.lower) if span.lower > 2 else 0
+            program.limits[dim] = (least, int(min(span.upper, 2**31)))
     return program
 
 

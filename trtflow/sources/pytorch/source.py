@@ -43,6 +43,13 @@ class Export:
     assumed: tuple[str, ...]
     """What tracing took for granted about the others, as in `batch <= 4`."""
     note: str | None = None
+    limits: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The least and the largest size that a saved program takes."""
+
+    def within_limits(self, dim: str, bounds: tuple[int, int, int]) -> tuple[int, int, int]:
+        least, most = self.limits.get(dim, (bounds[0], bounds[2]))
+        low, usual, high = (min(max(size, least), most) for size in bounds)
+        return low, usual, high
 
 
 @dataclass(frozen=True)
