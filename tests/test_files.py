@@ -384,3 +384,11 @@ def test_unclear_texts_are_refused_with_the_cause(name, content, said):
 
 def test_columns_can_be_named():
     assert texts("a.csv", "title,body\na b,c d\n", columns=("body", "title")) == [("c d", "a b")]
+
+
+def test_a_folder_with_a_metadata_table_is_read_through_it():
+    photo("photos/a.png")
+    photo("photos/b.png", 1)
+    Path("photos/metadata.csv").write_text("file_name,label\na.png,1\nb.png,0\n")
+    _, seen = samples_of(classifier(), *CPU, "data=photos", *NORMALIZED)
+    assert {name[0]: each["labels"] for name, each in seen.items()} == {"a": 1, "b": 0}

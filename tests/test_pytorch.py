@@ -20,6 +20,7 @@ from trtflow.system import extras
 torch = pytest.importorskip("torch")
 saved = importlib.import_module("trtflow.sources.pytorch.saved")
 modules = importlib.import_module("trtflow.sources.pytorch.modules")
+copying = importlib.import_module("trtflow.sources.pytorch.copying")
 CPU = "backend=onnxruntime"
 WORDS = [
     "[PAD]",
@@ -443,7 +444,7 @@ def test_a_module_that_lives_on_another_device_is_copied_whole_to_the_cpu():
             return x + self.grids["a"][0] + torch.arange(4, device=self.device) + torch.ones(4)
 
     module, x = Placed(), torch.randn(2, 4)
-    assert modules.inference_copy(module).grids["a"][0].dtype == torch.float32
+    assert copying.inference_copy(module).grids["a"][0].dtype == torch.float32
     with torch.device("meta"):
         fast = trtflow.compile(module, x, [CPU, "~stages.benchmark"], quiet=True)
     torch.testing.assert_close(fast(x), x + 2 + torch.arange(4))
@@ -555,3 +556,79 @@ def test_texts_whose_labels_alternate_are_held_out_evenly(transformers, in_this_
     )
     run("model=bert", "data=t.csv", CPU, "data_part=holdout", "validate.score=mine.f")
     assert importlib.import_module("mine").seen == {0, 1}
+
+
+def test_a_sparse_encoder_is_not_taken_for_a_dense_one(transformers, in_this_process):
+    bert(transformers, "BertForMaskedLM")
+    pytest.importorskip("sentence_transformers").SparseEncoder("bert", device="cpu").save("sparse")
+    assert "a SparseEncoder model" in refused("model=sparse", CPU)
+
+
+def test_a_tokenizer_follows_the_settings_of_its_model(transformers):
+    from tokenizers import Tokenizer
+
+    vocabulary = {word: at for at, word in enumerate(WORDS)}
+    transformers.BertTokenizer(vocabulary, do_lower_case=False, pad_token=None).save_pretrained("t")
+    transformers.RobertaConfig(max_position_embeddings=34, pad_token_id=1).save_pretrained("t")
+    Path("t/sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    found = processors.examine(Path("t").absolute(), "", "text", False)
+    tokenizer = Tokenizer.from_str(found.tokenizer)
+    assert (found.does.max_length, tokenizer.padding["pad_id"]) == (32, 1)
+    assert tokenizer.encode("The Cat").tokens[1:3] == ["the", "cat"]
+
+
+def test_an_embedder_is_not_given_pairs_unasked(transformers, in_this_process):
+    bert(transformers)
+    pytest.importorskip("sentence_transformers").SentenceTransformer("bert").save("embedder")
+    Path("p.csv").write_text("sentence1,sentence2\nthe cat,a dog\n")
+    with pytest.raises(trtflow.TrtflowError, match=r"preprocess.columns=.*sentence1"):
+        run("model=embedder", "data=p.csv", CPU, "pipeline=build")
+
+
+def test_a_model_for_grey_images(transformers, in_this_process):
+    config = transformers.ViTConfig(image_size=8, patch_size=4, num_channels=1, **SMALL)
+    transformers.ViTModel(config).save_pretrained("vit")
+    size = {"height": 8, "width": 8}
+    transformers.ViTImageProcessor(size=size, image_mean=[0.4], image_std=[0.2]).save_pretrained(
+        "vit"
+    )
+    grey = np.asarray(photo("photos/a.png").convert("L"))
+    result, seen = samples_of("model=vit", "data=photos", CPU, "pipeline=build")
+    np.testing.assert_allclose(
+        seen["a.png"]["pixel_values"][0], (grey / 255 - 0.4) / 0.2, atol=1e-5
+    )
+    assert result.model.preprocessing.mean == (0.4,)
+
+
+def test_a_saved_programs_limits_bound_the_chosen_range(in_this_process):
+    shapes = ({0: torch.export.Dim("b", max=6)},)
+    program = torch.export.export(torch.nn.Linear(4, 2), (torch.rand(2, 4),), dynamic_shapes=shapes)
+    torch.export.save(program, "net.pt2")
+    np.savez("d.npz", input=graphs.noise(9, 4))
+    assert "[1,6,6]" in run("model=net.pt2", "data=d.npz", CPU, "pipeline=build").notes[0]
+
+
+def test_functions_that_refer_to_a_module_refer_to_its_copy():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(4))
+    before = module.forward
+    module.scale = lambda y, own=module: y * (3 if own.training else 2)
+    module.forward = lambda x: module.scale(before(x))
+    module.register_forward_hook(eval("lambda _, x, y: y + m.training", {"m": module}))
+    x = torch.rand(5, 4)
+    torch.testing.assert_close(copying.inference_copy(module)(x), 2 * x, atol=1e-4, rtol=0)
+    assert module.training and module[0].num_batches_tracked == 0
+
+
+def test_a_compiled_module_is_the_same_in_any_mode_of_its_caller():
+    class Net(torch.nn.Linear):
+        def forward(self, x, flag=None):
+            return super().forward(x)
+
+    net, x = Net(4, 4), torch.rand(2, 4)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        fast = trtflow.compile(net, x.clone(), [CPU, "~stages.benchmark", "tracking.enabled=false"])
+    for flag, mode in enumerate((torch.no_grad(), torch.inference_mode(), torch.autocast("cpu"))):
+        with mode:
+            got = fast(x, flag=flag)
+        torch.testing.assert_close(got, net(x).detach())
+    assert next(fast.parameters()).device == x.device

@@ -48,10 +48,12 @@ def with_weights(uri: str, options: PyTorch, context: Context) -> Repository:
             f"{uri} has no config.json, so it is no transformers, sentence-transformers or timm model."
         )
     if not (any(found.folder.glob(_SAFE)) or any(found.folder.glob(_PICKLED))):
+        from trtflow.samples.files.processors import ALLOW_PICKLE
+
         raise TrtflowError(
             f"{uri} has no weights in a .safetensors file.\n"
             f"  For an ONNX file in it:  model={uri.rstrip('/')}/FILE.onnx\n"
-            "  pytorch_model.bin is a pickle, which can run code. If you trust it:  pytorch.allow_pickle=true"
+            f"  {ALLOW_PICKLE}"
         )
     return found
 

@@ -25,7 +25,7 @@ def file_column(path: Path, rows: Sequence[Row], asked: Sequence[str]) -> str | 
     if len(found) > 1:
         raise TrtflowError(
             f"data: {listed(found)} of {path} each name files.\n"
-            f"  Name the one with the samples:  {_override(found[:1])}"
+            f"  Name the one with the samples:  {columns_override(found[:1])}"
         )
     if found and Path(found[0]).suffix.lower() in ENDINGS:
         raise _no_header(path)
@@ -35,10 +35,10 @@ def file_column(path: Path, rows: Sequence[Row], asked: Sequence[str]) -> str | 
 def advice_for_texts(rows: Sequence[Row]) -> str:
     """For a table that names files, beside texts."""
     names = [name for name in rows[0] if _has_words(rows, name) and not _names_files(rows, name)]
-    return f" To read its texts instead:  {_override(names[:1])}" if names else ""
+    return f" To read its texts instead:  {columns_override(names[:1])}" if names else ""
 
 
-def _override(columns: Sequence[str]) -> str:
+def columns_override(columns: Sequence[str]) -> str:
     return f"'preprocess.columns={json.dumps(list(columns), ensure_ascii=False)}'"
 
 
@@ -83,7 +83,7 @@ def _no_header(path: Path) -> TrtflowError:
 def _which_column(path: Path, names: Sequence[str], likely: Sequence[str]) -> TrtflowError:
     return TrtflowError(
         f"data: which column of {path} holds the texts? It has {listed(names)}.\n"
-        f"  Name one, or the two of a pair:  {_override(likely[:2] or names[:1])}"
+        f"  Name one, or the two of a pair:  {columns_override(likely[:2] or names[:1])}"
     )
 
 

@@ -38,10 +38,11 @@ def decode(
     from trtflow.samples.files.pixels import open_image, white_of
 
     assert model.preprocessing is not None
-    how, library = model.preprocessing, None
+    how, library, is_grey = model.preprocessing, None, False
     white = white_of(paths) if how.medium == "image" else None
     if model.processor and not how.crops:
         library = processors.load(model.processor.folder, how.medium, model.processor.trusts_code)
+        is_grey = model.processor.gives[0].shape[:-2] == (1, 1)
 
     def read(path: Path) -> tuple[Arrays, int]:
         """With a sound's own length."""
@@ -55,6 +56,8 @@ def decode(
         if isinstance(sample, np.ndarray):
             length, (fewest, most) = len(sample), lengths
             sample = np.pad(sample, (0, max(fewest - length, 0)))[:most]
+        elif is_grey:
+            sample = sample.convert("L")
         arrays = processors.apply(library, sample) if library else {}
         if how.medium == "image":
             arrays = _with_image(arrays, sample, model)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,13 @@ from trtflow.system.errors import TrtflowError, describe
 
 _LOADERS = {"image": "AutoImageProcessor", "sound": "AutoFeatureExtractor", "text": "AutoTokenizer"}
 _NO_LIMIT = 10**6  # a tokenizer without one says 1e30
+# These count their positions from the padding's id on, so they hold fewer tokens than positions.
+_POSITIONS_AFTER_PADDING = re.compile(
+    r".*roberta.*|camembert|mpnet|data2vec-text|ibert|luke|xmod|esm"
+)
+ALLOW_PICKLE = (
+    "pytorch_model.bin is a pickle, which can run code. If you trust it:  pytorch.allow_pickle=true"
+)
 
 
 def settings_in(folder: Path, name: str) -> Any:
@@ -58,6 +66,8 @@ def cannot_load(what: str, error: Exception, folder: Path) -> TrtflowError:
             f"loading {what} would run the repository's own code.\n"
             "  If you trust it:  pytorch.trust_remote_code=true"
         )
+    if "pytorch_model.bin" in str(error):  # the library is not shown a pickle unasked
+        return TrtflowError(f"a part of {what} has no .safetensors file.\n  {ALLOW_PICKLE}")
     reason = " ".join(describe(error).replace(str(folder), "the repository").split())[:400]
     return TrtflowError(f"cannot load {what}: {reason}")
 
@@ -98,15 +108,23 @@ def _for_texts(tokenizer: Any, blank: Processor) -> Processor:
             f"{type(tokenizer).__name__} is not built on the `tokenizers` library. Tokenize the"
             " texts yourself:  data=module.function"
         )
+    from tokenizers import normalizers
+
     model = settings_in(blank.folder, "config.json")
-    limits = (
-        tokenizer.model_max_length,
-        (model.get("text_config") or model).get("max_position_embeddings"),
-        settings_in(blank.folder, "sentence_bert_config.json").get("max_seq_length"),
-    )
+    model = model.get("text_config") or model
+    embedder = settings_in(blank.folder, "sentence_bert_config.json")
+    pad_ids = (tokenizer.pad_token_id, model.get("pad_token_id"), 0)
+    pad_id = next(each for each in pad_ids if each is not None and each >= 0)
+    positions = model.get("max_position_embeddings")
+    if positions and _POSITIONS_AFTER_PADDING.fullmatch(model.get("model_type", "")):
+        positions -= (model.get("pad_token_id") or 0) + 1
+    limits = (tokenizer.model_max_length, positions, embedder.get("max_seq_length"))
     limit = min((each for each in limits if each and 0 < each < _NO_LIMIT), default=None)
     backend = tokenizer.backend_tokenizer
-    backend.enable_padding(direction=tokenizer.padding_side, pad_id=tokenizer.pad_token_id or 0)
+    if embedder.get("do_lower_case"):
+        steps = [normalizers.Lowercase(), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([each for each in steps if each is not None])
+    backend.enable_padding(direction=tokenizer.padding_side, pad_id=pad_id)
     backend.enable_truncation(limit or _NO_LIMIT, direction=tokenizer.truncation_side)
     config = {"tokenizer": type(tokenizer).__name__, "padding_side": tokenizer.padding_side}
     if prompt := default_prompt(blank.folder):
@@ -143,18 +161,19 @@ def _for_images(processor: Any, blank: Processor) -> Processor:
 
     colours = ((0, 0, 0), (255, 255, 255), (200, 100, 30))
     sizes = ((640, 480), (320, 640), (640, 320))
-    trials = [
-        apply(processor, Image.new("RGB", size, colour))
-        for size, colour in zip(sizes, colours, strict=True)
-    ]
+    mode = "L" if _takes_grey(settings_in(blank.folder, "config.json")) else "RGB"
+    plain = [Image.new("RGB", *each).convert(mode) for each in zip(sizes, colours, strict=True)]
+    trials = [apply(processor, image) for image in plain]
     gives = _seen(trials, {-2: "height", -1: "width"})
     does, limits = Preprocessing("image", config=_config(processor)), {}
     images = [trial[gives[0].name] for trial in trials]
-    if images[0].ndim == 4 and images[0].shape[1] == 3:
+    if images[0].ndim == 4 and images[0].shape[1] == len(mode):
         black, white, mixed = (
             image[0, :, image.shape[2] // 2, image.shape[3] // 2].astype(float) for image in images
         )
-        if np.allclose(black + (white - black) * np.array(colours[2]) / 255, mixed, 1e-4, 1e-4):
+        if np.allclose(
+            black + (white - black) * np.asarray(plain[2])[0, 0] / 255, mixed, 1e-4, 1e-4
+        ):
             mean, std = (tuple(np.round(v / (white - black), 6).tolist()) for v in (0 - black, 1))
             does = replace(does, mean=mean, std=std)
         if any(gives[0].dims[2:]):
@@ -163,6 +182,11 @@ def _for_images(processor: Any, blank: Processor) -> Processor:
         else:
             does = replace(does, size=images[0].shape[2:])
     return replace(blank, does=does, gives=gives, limits=limits)
+
+
+def _takes_grey(config: dict[str, Any]) -> bool:
+    of_timm = config.get("pretrained_cfg", {}).get("input_size", [3])[0]
+    return bool(config.get("num_channels", of_timm) == 1)
 
 
 def _seen(trials: Sequence[Arrays], names: Mapping[int, str]) -> tuple[Tensor, ...]:

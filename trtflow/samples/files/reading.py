@@ -9,6 +9,7 @@ import numpy as np
 from trtflow.artifacts import Context, Model, Profiles
 from trtflow.graph.cached import versions
 from trtflow.samples.files.choosing import Chosen, Item
+from trtflow.samples.files.columns import columns_override
 from trtflow.samples.files.decoding import Decoded
 from trtflow.samples.files.sounds import lengths_for
 from trtflow.samples.files.tokens import Tokens
@@ -27,6 +28,7 @@ class Reader:
                 f"data holds {chosen.medium}s, but the stage that gave the model has no preprocessing"
                 " for them. Give arrays:  data=samples.npz"
             )
+        _refuse_pairs_for_an_embedder(chosen, model)
         self._chosen, self._sha256, self._model, self._context = chosen, sha256, model, context
         self.key = (model.preprocessing, model.processor, model.inputs, versions(extras.LIBRARIES))
         self._columns = _columns(chosen, _class_numbers(chosen, model, context))
@@ -94,6 +96,17 @@ class Reader:
         if padded := sum(length < fewest for length in lengths):
             said.append(f"{padded} sounds were padded with silence to {fewest / rate:g} seconds.")
         return " ".join(said) or None
+
+
+def _refuse_pairs_for_an_embedder(chosen: Chosen, model: Model) -> None:
+    """Joined, they are inputs that its engine will never get, unless the user has asked for that."""
+    first, is_asked = chosen.items[0].content, model.preprocessing and model.preprocessing.columns
+    is_embedder = any(tensor.name == "sentence_embedding" for tensor in model.outputs)
+    if is_embedder and not is_asked and isinstance(first, tuple) and len(first) == 2:
+        advice = "Put one text on each line."
+        if len(chosen.read_from) == 2:
+            advice = f"Name one column:  {columns_override(chosen.read_from[:1])}"
+        raise TrtflowError(f"data holds pairs, but the model embeds one text at a time. {advice}")
 
 
 def _class_numbers(chosen: Chosen, model: Model, context: Context) -> dict[str, int]:

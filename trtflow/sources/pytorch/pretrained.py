@@ -145,6 +145,13 @@ def _sentence_embedder(
     extras.require("sentence_transformers", "this model")
     from sentence_transformers import SentenceTransformer
 
+    settings = settings_in(folder, "config_sentence_transformers.json")
+    kind = settings.get("model_type", "SentenceTransformer")
+    if kind != "SentenceTransformer":  # that class would load it, with a pooling of its own
+        raise TrtflowError(
+            f"this is a {kind} model, whose last steps trtflow does not know.\n"
+            "  Write a function that returns the module and example inputs:  model=module.function"
+        )
     foreign = [
         step["type"] for step in steps if not step["type"].startswith("sentence_transformers.")
     ]
