@@ -104,12 +104,13 @@ def test_only_nodes_that_lead_to_a_failed_output_are_blamed():
     assert "aux" not in str(explained(result).explanation.override)
 
 
-def test_each_calibration_is_tried_before_a_pin(monkeypatch):
+def test_each_calibration_is_tried_before_a_pin(monkeypatch, capfd):
     tried, apply = [], remedies.applied
     monkeypatch.setattr(remedies, "applied", lambda *a: tried.append(a[1]) or apply(*a))
     np.savez("d.npz", x=noise(16, 16))
     words = [around("m = Exp(h)"), *CPU, "data=d.npz", "precision=int8", "validate.tolerance=0.012"]
     explained(failed(*words))
+    assert "onnxruntime" not in capfd.readouterr().err  # its shared weight takes a second session
     assert [each.get("stages.convert.calibration") for each in tried[:2]] == [
         "percentile",
         "entropy",

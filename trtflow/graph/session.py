@@ -1,6 +1,7 @@
 """Running a graph on ONNX Runtime's CPU provider."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,24 +22,8 @@ class Session:
         timed: bool = False,
         precision: str = FP32,
     ) -> None:
-        options = ort.SessionOptions()
-        options.log_severity_level = 4
-        if not timed:
-            # A check runs once a shape: holding memory or spinning only slows what runs beside it.
-            options.enable_cpu_mem_arena = False
-            options.enable_mem_pattern = False
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if (row := precision_named(precision)).is_quantized and not row.on_cpu:
-            # Its Q/DQ is taken for int8's: fused into kernels that refuse it, and a Relu is dropped.
-            options.add_session_config_entry("session.disable_quant_qdq", "1")
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        if not optimize:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the order of the file
-        # On an x86 CPU without VNNI, the usual int8 kernels saturate and give wrong sums.
-        options.add_session_config_entry("session.x64quantprecision", "1")
         try:
-            self.session = _open(model, options)
+            self.session = _open(model, partial(_options, optimize, timed, precision))
         except Exception as error:
             raise _failure("load", error) from None
         self._outputs = [output.name for output in self.session.get_outputs()]
@@ -52,7 +37,32 @@ class Session:
             raise _failure("run", error) from None
 
 
-def _open(model: Path | bytes, options: ort.SessionOptions) -> ort.InferenceSession:
+def _options(optimize: bool, timed: bool, precision: str, fuses: bool) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    if not timed:
+        # A check runs once a shape: holding memory or spinning only slows what runs beside it.
+        options.enable_cpu_mem_arena = False
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # fp8's Q/DQ is taken for int8's: fused into kernels that refuse it, and a Relu is dropped.
+    is_mistaken = (row := precision_named(precision)).is_quantized and not row.on_cpu
+    if is_mistaken or not fuses:
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+    if is_mistaken:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the order of the file
+    # On an x86 CPU without VNNI, the usual int8 kernels saturate and give wrong sums.
+    options.add_session_config_entry("session.x64quantprecision", str(int(fuses)))
+    return options
+
+
+def _open(
+    model: Path | bytes, options_for: Callable[[bool], ort.SessionOptions]
+) -> ort.InferenceSession:
+    options = options_for(True)
     try:
         return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
     except Exception as error:
@@ -66,9 +76,7 @@ def _open(model: Path | bytes, options: ort.SessionOptions) -> ort.InferenceSess
         if "replace the existing tensor" not in problem:
             raise
     # ONNX Runtime 1.32 can't prepare a weight that two nodes share for the exact kernels.
-    options.add_session_config_entry("session.x64quantprecision", "0")
-    options.add_session_config_entry("session.disable_quant_qdq", "1")
-    return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+    return ort.InferenceSession(model, options_for(False), ["CPUExecutionProvider"])
 
 
 def _failure(action: str, error: Exception) -> TrtflowError:
