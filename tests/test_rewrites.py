@@ -204,6 +204,10 @@ def test_sizes_that_were_left_inside_a_graph_with_edited_inputs_are_not_trusted(
     model = onnx.shape_inference.infer_shapes(onnx.load("m.onnx"))
     onnx.save(model, "m.onnx")
     assert rewritten("squeeze") == {"squeeze": 1}
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_value = 20
+    onnx.save(model, "m.onnx")
+    assert rewritten("squeeze") == {"squeeze": 1}
+    assert list(onnx.load("new.onnx").graph.node[1].attribute[0].ints) == [20, 14]
     model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "height"
     onnx.save(model, "m.onnx")
     assert rewritten("squeeze") == {}

@@ -1,7 +1,6 @@
 """Type and shape inference, and finding sizes that the graph itself contradicts."""
 
 import math
-import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
@@ -25,17 +24,26 @@ def infer_types(model: ir.Model) -> None:
         _infer(model)
 
 
-def forget_stale_shapes(graph: ir.Graph) -> None:
-    """Making an input dynamic by editing the file leaves the old sizes inside the graph.
+def sizes_from_inputs(model: ir.Model) -> dict[str, list[int]]:
+    """Each tensor's sizes, with 0 for one that is not fixed, whatever the file says of them.
 
-    The sign is a dynamic dimension of an input that no inner shape mentions.
+    Editing a file's inputs leaves the old sizes inside its graph.
     """
-    inner = [value for node in graph for value in node.outputs if not value.is_graph_output()]
-    spelled = " ".join({str(value.shape) for value in inner})
-    dims = (dim for value in graph.inputs for dim in value.shape or () if not isinstance(dim, int))
-    if not all(dim.value and re.search(rf"\b{re.escape(dim.value)}\b", spelled) for dim in dims):
-        for value in inner:
-            value.shape = None
+    skeleton = _without_declared_shapes(io.skeleton(model))
+    with suppress(InferenceError):
+        skeleton = infer_shapes(skeleton, data_prop=True)
+    graph = skeleton.graph
+    return {
+        info.name: [dim.dim_value for dim in info.type.tensor_type.shape.dim]
+        for info in (*graph.input, *graph.value_info, *graph.output)
+    }
+
+
+def _without_declared_shapes(skeleton: onnx.ModelProto) -> onnx.ModelProto:
+    del skeleton.graph.value_info[:]
+    for output in skeleton.graph.output:
+        output.type.tensor_type.ClearField("shape")
+    return skeleton
 
 
 def _infer(model: ir.Model) -> None:
@@ -57,11 +65,8 @@ class SizeCheck:
     """Tries input shapes on a graph. For its `shape_tensors`, a shape stands for the values."""
 
     def __init__(self, skeleton: onnx.ModelProto, shape_tensors: Collection[str]) -> None:
-        self._model, self._shape_tensors = skeleton, shape_tensors
+        self._model, self._shape_tensors = _without_declared_shapes(skeleton), shape_tensors
         self.nodes = max(len(skeleton.graph.node), 1)
-        del skeleton.graph.value_info[:]
-        for output in skeleton.graph.output:
-            output.type.tensor_type.ClearField("shape")
         # If ONNX does not follow this graph at any size, the builder will be the judge.
         self._is_followed = not _strict_error(skeleton)
 

@@ -49,10 +49,10 @@ _TABLE = (
     Rewrite("token_order", ("Softmax",), opset=14),
     Rewrite("gelu_product", _GELU, opset=20),
     Rewrite("norm_rows", _GELU, opset=17),
+    Rewrite("squeeze", ("ReduceMean", "GlobalAveragePool"), fewest_images=16),
     Rewrite("patches", ("Conv",)),
     Rewrite("stem", ("Conv",)),
     Rewrite("groups", ("Conv",)),
-    Rewrite("squeeze", ("ReduceMean", "GlobalAveragePool"), fewest_images=16),
     Rewrite("shortcut", ("Conv",), keeps_ranges=False),
 )
 REWRITES = {row.name: row for row in _TABLE}

@@ -15,7 +15,7 @@ from trtflow.artifacts import Optimization
 from trtflow.graph import io
 from trtflow.graph.facts import WEIGHTED
 from trtflow.graph.nodes import MOVED_INPUTS, SHAPE_ONLY, moves
-from trtflow.graph.shapes import forget_stale_shapes, infer_types
+from trtflow.graph.shapes import infer_types
 from trtflow.optimize.building import STANDS_FOR, Builder
 from trtflow.optimize.catalog import Rewrite
 from trtflow.optimize.matching import NoMatch, operand
@@ -56,7 +56,6 @@ class Rewriter:
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
-        forget_stale_shapes(model.graph)
         self._declared = {v.name: v.shape for node in model.graph for v in node.outputs}
         infer_types(model)
         nodes = list(model.graph.all_nodes())
