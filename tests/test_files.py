@@ -392,3 +392,11 @@ def test_a_folder_with_a_metadata_table_is_read_through_it():
     Path("photos/metadata.csv").write_text("file_name,label\na.png,1\nb.png,0\n")
     _, seen = samples_of(classifier(), *CPU, "data=photos", *NORMALIZED)
     assert {name[0]: each["labels"] for name, each in seen.items()} == {"a": 1, "b": 0}
+
+
+def test_subfolders_give_the_labels_whatever_table_lies_beside_them():
+    photo("photos/0/a.png")
+    photo("photos/1/b.png", 1)
+    Path("photos/metadata.csv").write_text("file_name,photographer\na.png,x\nb.png,y\n")
+    _, seen = samples_of(classifier(), *CPU, "data=photos", *NORMALIZED)
+    assert [each["labels"] for each in seen.values()] == [0, 1]

@@ -1,6 +1,7 @@
 """PyTorch models. Each worker takes seconds to import torch, so each test asks several things."""
 
 import dataclasses
+import functools
 import importlib.util
 import json
 import shutil
@@ -598,6 +599,7 @@ def test_a_model_for_grey_images(transformers, in_this_process):
         seen["a.png"]["pixel_values"][0], (grey / 255 - 0.4) / 0.2, atol=1e-5
     )
     assert result.model.preprocessing.mean == (0.4,)
+    assert run("model=vit", "data=photos", CPU, "pipeline=build", "preprocess.size=8").engine
 
 
 def test_a_saved_programs_limits_bound_the_chosen_range(in_this_process):
@@ -608,15 +610,25 @@ def test_a_saved_programs_limits_bound_the_chosen_range(in_this_process):
     assert "[1,6,6]" in run("model=net.pt2", "data=d.npz", CPU, "pipeline=build").notes[0]
 
 
-def test_functions_that_refer_to_a_module_refer_to_its_copy():
-    module = torch.nn.Sequential(torch.nn.BatchNorm1d(4))
-    before = module.forward
-    module.scale = lambda y, own=module: y * (3 if own.training else 2)
-    module.forward = lambda x: module.scale(before(x))
-    module.register_forward_hook(eval("lambda _, x, y: y + m.training", {"m": module}))
-    x = torch.rand(5, 4)
-    torch.testing.assert_close(copying.inference_copy(module)(x), 2 * x, atol=1e-4, rtol=0)
-    assert module.training and module[0].num_batches_tracked == 0
+def test_functions_that_refer_to_a_module_leave_it_as_it_was():
+    shared = {}
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.own, self.shared = torch.nn.BatchNorm1d(4), {}, shared
+            self.norm.register_forward_hook(lambda _, x, y: self.own.update(y=y))
+            self.norm.register_forward_hook(lambda _, x, y: shared.update(y=y))
+            self.last = functools.partial(lambda y: self.norm(y) * (3 if self.training else 2))
+
+        def forward(self, x):
+            self.norm(x)
+            return self.last(self.own["y"] + shared["y"])
+
+    net, x = Net(), torch.rand(5, 4)
+    program = modules.program_of(net, modules.arguments_of(net, torch.rand(5, 4)), None)
+    np.testing.assert_allclose(program.answers({"x": x.numpy()})["output"], 4 * x, atol=1e-3)
+    assert net.training and net.norm.training and net.norm.num_batches_tracked == 0
 
 
 def test_a_compiled_module_is_the_same_in_any_mode_of_its_caller():
@@ -632,3 +644,4 @@ def test_a_compiled_module_is_the_same_in_any_mode_of_its_caller():
             got = fast(x, flag=flag)
         torch.testing.assert_close(got, net(x).detach())
     assert next(fast.parameters()).device == x.device
+    assert fast.requires_grad_(False) and net.weight.requires_grad

@@ -112,8 +112,10 @@ def _open(uri: str, sampling: Sampling, context: Context) -> Data:
         note_unread(found.media, f"the folder has arrays, such as {arrays[0].name}")
         context.watch(found.sample_files)
         return Data(str(path), digest(arrays), tuple(arrays))
-    for table in (path / f"metadata{each}" for each in tables.ENDINGS):  # as the hub's sets have it
-        if table in found.others and "file_name" in next(tables.Table(table).rows(), (0, {}))[1]:
+    # As the hub's sets have it. Where there are subfolders, those give the labels.
+    is_flat = len({each.parent for each in found.media}) == 1
+    for table in (path / "metadata.csv", path / "metadata.jsonl") if is_flat else ():
+        if table.exists() and "file_name" in next(tables.Table(table).rows(), (0, {}))[1]:
             context.note(f"data: the samples are those that {table.name} names.")
             return _of_table(table, sampling, context)
     if not found.media:

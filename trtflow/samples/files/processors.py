@@ -19,7 +19,8 @@ _LOADERS = {"image": "AutoImageProcessor", "sound": "AutoFeatureExtractor", "tex
 _NO_LIMIT = 10**6  # a tokenizer without one says 1e30
 # These count their positions from the padding's id on, so they hold fewer tokens than positions.
 _POSITIONS_AFTER_PADDING = re.compile(
-    r".*roberta.*|camembert|mpnet|data2vec-text|ibert|luke|xmod|esm"
+    ".*roberta.*|camembert|mpnet|data2vec-text|ibert|luke|xmod|esm|lilt|markuplm|layoutlmv3"
+    "|(clap|altclip|bridgetower)_text_model"
 )
 ALLOW_PICKLE = (
     "pytorch_model.bin is a pickle, which can run code. If you trust it:  pytorch.allow_pickle=true"

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtflow.records.result import Result
 from trtflow.runtime.base import LoadedEngine
-from trtflow.sources.pytorch.copying import HALVES, inference_copy
+from trtflow.sources.pytorch.copying import HALVES, evaluating, inference_copy
 from trtflow.sources.pytorch.modules import (
     Arguments,
     named_leaves,
@@ -153,8 +153,9 @@ class CompiledModule(torch.nn.Module):
         object.__setattr__(self, name, value)
 
     def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
-        """The original's, from which callers read a module's device and type."""
-        return self._original.parameters(recurse)
+        """Views of the original's, from which callers read a module's device and type."""
+        for each in self._original.parameters(recurse):
+            yield torch.nn.Parameter(each.detach(), requires_grad=False)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         form = (len(args), *kwargs)
@@ -199,7 +200,7 @@ class CompiledModule(torch.nn.Module):
             examples |= {name: torch.empty(0).as_subclass(_Unread) for name in extra}
         try:
             module = inference_copy(self._program.module)
-            with _trying, inference(), _Recorder() as recorder:
+            with _trying, evaluating(self._original), inference(), _Recorder() as recorder:
                 outputs = arguments.call(module, examples)
         except _Unread.Read:
             raise InputError(

@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -35,35 +36,41 @@ def inference_copy(module: torch.nn.Module) -> torch.nn.Module:
         for name, value in vars(each).items():
             if any(isinstance(leaf, FunctionType) for leaf in pytree.tree_leaves(value)):
                 vars(each)[name] = pytree.tree_map_only(
-                    FunctionType, lambda function: _rebound(function, copies), value
+                    FunctionType, lambda function: _with_copies(function, copies), value
                 )
     return own.eval()
 
 
 def _rebound(value: Any, copies: dict[int, Any]) -> Any:
-    """With the copies in place of what it refers to: deepcopy leaves a lambda its original `self`."""
-    if id(value) in copies:
-        return copies[id(value)]
-    if isinstance(value, MethodType) and id(value.__self__) in copies:
-        return MethodType(value.__func__, copies[id(value.__self__)])
-    if not isinstance(value, FunctionType):
-        return value
-    copies[id(value)] = value  # it may refer to itself
+    """With copied modules in place of the originals: deepcopy leaves a lambda its original `self`."""
+    if isinstance(value, torch.nn.Module):
+        return copies.get(id(value), value)
+    if isinstance(value, MethodType) and isinstance(value.__self__, torch.nn.Module):
+        return MethodType(value.__func__, _rebound(value.__self__, copies))
+    return value
+
+
+def _with_copies(function: FunctionType, copies: dict[int, Any]) -> Any:
     cells = []
-    for cell in value.__closure__ or ():
+    for cell in function.__closure__ or ():
         with suppress(ValueError):  # an empty cell
             if (new := _rebound(cell.cell_contents, copies)) is not cell.cell_contents:
                 cell = CellType(new)
         cells.append(cell)
-    used = {name: value.__globals__.get(name) for name in value.__code__.co_names}
-    changed = {
-        name: new
-        for name, old in used.items()
-        if isinstance(old, torch.nn.Module | torch.Tensor | MethodType)
-        and (new := _rebound(old, copies)) is not old
-    }
-    defaults = tuple(_rebound(each, copies) for each in value.__defaults__ or ())
-    scope = value.__globals__ | changed if changed else value.__globals__
-    rebound = copies[id(value)] = FunctionType(value.__code__, scope, None, defaults, tuple(cells))
-    rebound.__kwdefaults__ = value.__kwdefaults__
-    return functools.update_wrapper(rebound, value)
+    defaults = tuple(_rebound(each, copies) for each in function.__defaults__ or ())
+    rebound = FunctionType(function.__code__, function.__globals__, None, defaults, tuple(cells))
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(rebound, function)
+
+
+@contextmanager
+def evaluating(original: torch.nn.Module) -> Iterator[None]:
+    """While its copy runs, which can still reach it, as through a global or a partial."""
+    training = [each for each in original.modules() if each.training]
+    for each in training:
+        each.training = False
+    try:
+        yield
+    finally:
+        for each in training:
+            each.training = True

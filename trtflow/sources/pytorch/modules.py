@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from trtflow.sources.pytorch.copying import inference_copy, on_cpu
+from trtflow.sources.pytorch.copying import evaluating, inference_copy, on_cpu
 from trtflow.sources.pytorch.program import Dims, Program
 from trtflow.system.errors import TrtflowError, unknown
 
@@ -94,12 +94,12 @@ def program_of(module: Any, arguments: Arguments, axes: Axes | None) -> Program:
     if not examples:
         raise TrtflowError("the example inputs hold no tensor.")
     own = inference_copy(module)
-    return Program(
-        own,
-        lambda tensors: output_tensors(arguments.call(own, tensors)),
-        examples,
-        _dims(examples, axes or {}),
-    )
+
+    def call(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        with evaluating(module):
+            return output_tensors(arguments.call(own, tensors))
+
+    return Program(own, call, examples, _dims(examples, axes or {}))
 
 
 def arguments_of(module: Any, examples: Any) -> Arguments:
