@@ -17,10 +17,8 @@ import graphs
 import trtflow
 from conftest import HAS_GPU, QUICK, RIGHT, cli, free_port, refused, run, statuses
 from graphs import noise
-from trtflow.measure import precompiling
 from trtflow.records.result import Result
 from trtflow.report.ranking import rank
-from trtflow.system.timing_lock import TimingLock
 
 CPU = ["backend=onnxruntime", *QUICK]
 STAGES = """
@@ -279,14 +277,3 @@ def test_models_with_other_inputs_are_ranked_apart():
     quick = ["backend=onnxruntime", "+dims.batch=2", *QUICK]
     rows = rank({"dense": run(graphs.dense(), *quick), "pair": run(graphs.pair(), *quick)})
     assert [(row.rank, row.best) for row in rows] == [(1, False)] * 2
-
-
-def test_variants_that_work_at_once_share_the_cores_for_compiling(monkeypatch, work):
-    monkeypatch.setattr(precompiling, "cores", lambda: 16)
-    monkeypatch.setattr(precompiling, "_BYTES_A_WORKER", 1)
-    mine, other = TimingLock(str(work)), TimingLock(str(work))
-    assert precompiling.most_workers(1, 2**30, None) == 15
-    with mine.working():
-        with other.working():
-            assert precompiling.most_workers(1, 2**30, mine) == 7
-        assert precompiling.most_workers(1, 2**30, mine) == 15

@@ -16,7 +16,6 @@ from trtflow.runtime.padding import Shapes
 from trtflow.samples.cases import Cases
 from trtflow.system.errors import OutOfResources, TrtflowError
 from trtflow.system.gpu import Gpu
-from trtflow.system.timing_lock import TimingLock
 from trtflow.system.worker import Worker, cores
 
 _FEWEST_BYTES = 2**22  # a smaller plan compiles in less time than a worker takes to start
@@ -40,9 +39,9 @@ def compile_kernels(
     """
     checked = _checked(cases)
     sizes = engine.manifest.batching.sizes if engine.manifest.batching else ()
-    most = most_workers(engine.bytes, device.memory, context.timing_lock)
-    count = min(max(len(sizes), len(engine.profiles)) + len(checked), most)
-    if count < 2 or engine.bytes < _FEWEST_BYTES:
+    count = min(max(len(sizes), len(engine.profiles)) + len(checked), _most_workers(engine, device))
+    # A sweep's variants keep the cores busy as it is.
+    if count < 2 or engine.bytes < _FEWEST_BYTES or context.timing_lock:
         count = 0
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker()) for _ in range(count)]
@@ -81,11 +80,9 @@ def _checked(cases: Cases) -> list[_Checked]:
     return [each for each in corners + between if not cases.profiles[each.profile].is_one_shape]
 
 
-def most_workers(plan_bytes: int, gpu_bytes: int, sweep: TimingLock | None) -> int:
-    """The variants of a sweep that are at work share the cores and the memory evenly."""
-    variants = max(sweep.count_working(), 1) if sweep else 1
-    memory = min(gpu_bytes, psutil.virtual_memory().available) // 2 // variants
-    return min(cores() // variants - 1, memory // (_BYTES_A_WORKER + 2 * plan_bytes))
+def _most_workers(engine: Engine, device: Gpu) -> int:
+    memory = min(device.memory, psutil.virtual_memory().available) // 2
+    return max(min(cores() - 1, memory // (_BYTES_A_WORKER + 2 * engine.bytes)), 1)
 
 
 def start(device: int) -> None:
