@@ -101,6 +101,7 @@ def test_builder_settings_reach_the_manifest_or_are_refused_by_name():
 @pytest.mark.parametrize(
     ("harm", "message"), [(signal.SIGABRT, "crashed"), (signal.SIGSTOP, "did not finish")]
 )
+@pytest.mark.slow
 def test_a_builder_that_aborts_or_hangs_is_a_failed_stage(harm, message):
     def abort(process):
         process.send_signal(harm)

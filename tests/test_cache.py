@@ -70,6 +70,7 @@ def test_a_disabled_cache_leaves_nothing():
     assert not Path("elsewhere/cache").exists() and not (result.folder / ".work").exists()
 
 
+@pytest.mark.slow
 def test_a_users_stage_is_reused_until_its_code_or_what_it_imports_changes():
     Path("mine.py").write_text("""
 from trtflow.artifacts import Context, Network

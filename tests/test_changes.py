@@ -39,6 +39,7 @@ class Options:
     scale = 1.0
 
 
+@pytest.mark.slow
 def test_a_module_and_its_engine_never_part_in_silence():
     module, x, options = Merging(), torch.rand(2, 4), Options()
     weight = module.fc.weight.clone()
@@ -76,6 +77,7 @@ def test_a_change_in_a_branch_that_tracing_lost_is_checked_again():
         trtflow.compile(module, torch.rand(2, 4), words, quiet=True)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_not_dropped(transformers):  # noqa: F811
     bert(transformers)
     Path("bert/adapter_config.json").write_text("{}")

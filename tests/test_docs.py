@@ -78,6 +78,7 @@ def test_links_lead_somewhere():
     assert links and [link for link in links if not link.exists()] == []
 
 
+@pytest.mark.slow
 def test_installed_from_a_wheel_it_runs_from_any_folder():
     pytest.importorskip("uv")
     install = [

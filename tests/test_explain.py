@@ -57,6 +57,7 @@ def test_a_failure_names_the_node_that_overflows_and_keeps_the_evidence():
     assert "without encryption" in refused("pipeline=explain", f"run={sealed.folder}")
 
 
+@pytest.mark.slow
 def test_a_trial_of_a_search_is_explained():
     words = [around("up = Add(h, k)\n m = Sub(up, k)", k=300.0), *CPU, "precision=fp16", *QUICK]
     with pytest.raises(trtflow.RunFailed) as caught:
@@ -161,6 +162,7 @@ def planted(blocks, fault="cut = Trilu(wave)"):
 
 
 @pytest.mark.parametrize(("blocks", "beside", "size"), [(70, set(), 1), (4, {"Sin"}, 3)])
+@pytest.mark.slow
 def test_a_librarys_fault_is_bisected_down_to_a_bug_report(blocks, beside, size):
     Path("faults.py").write_text(FAULTY % beside)
     Path("faults-1.dist-info").mkdir()

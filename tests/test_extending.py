@@ -62,6 +62,7 @@ def renamed():
     return ["pipeline=renamed.yaml", CPU]
 
 
+@pytest.mark.slow
 def test_tuning_with_stages_that_have_no_settings():
     replaced = {"convert": "lower", "build": "make", "validate": "check"}
     words = [f"stages.{name}._target_=mine.{function}" for name, function in replaced.items()]
@@ -83,6 +84,7 @@ def test_tuning_says_what_a_stage_lacks(word, reason):
     assert reason in refused(*TUNE, word)
 
 
+@pytest.mark.slow
 def test_a_converter_that_converts_nothing_does_not_pass_for_fp16():
     word = "stages.convert._target_=mine.same"
     facts = run(*TUNE, word, *QUICK).description.facts

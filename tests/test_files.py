@@ -345,6 +345,7 @@ def test_two_columns_of_one_name_are_refused(header):
         texts("a.csv", f"{header}\nso it is,1,0")
 
 
+@pytest.mark.slow
 def test_engines_with_their_classes_in_another_order_are_not_scored_together():
     for seed in range(4):
         photo(f"photos/{'ab'[seed % 2]}/{seed}.png", seed)

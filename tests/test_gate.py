@@ -63,6 +63,7 @@ def test_a_lower_precision_can_pass_an_exact_baseline():
     assert passes(gate(coarse, base, *advice(message, "gate.error_floor")))
 
 
+@pytest.mark.slow
 def test_the_range_must_hold_the_baselines_and_be_timed_at_its_shapes():
     words = [*CPU, graphs.pair()]
     base = run(*words, "+dims.batch=[1,4,8]")

@@ -200,6 +200,7 @@ def test_what_would_be_ignored_is_refused(word):
     assert word.partition("=")[0] in refused(word)
 
 
+@pytest.mark.slow
 def test_a_sweep_from_a_config_into_a_fixed_dir_resumes():
     write(conf__main="hydra: {mode: MULTIRUN, sweep: {dir: ci}, sweeper: {params: {seed: '1,2'}}}")
     shown("-cn", "main", "hydra/launcher=parallel", *CPU)

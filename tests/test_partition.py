@@ -56,6 +56,7 @@ def test_a_refused_node_runs_between_two_engines(precision):
             assert error(engine(on_gpu)["y"].cpu().numpy(), answer({"x": x})["y"]) < 0.01
 
 
+@pytest.mark.slow
 def test_a_bundle_with_several_profiles_sweeps_and_is_logged(server):
     profiles = "profiles=[{dims:{batch:[1,4,8]}},{dims:{batch:1}}]"
     words = [graphs.with_determinant(), ON[0], profiles, f"tracking.uri={server}"]

@@ -266,6 +266,7 @@ def test_a_branch_on_values_is_refused_with_its_line(in_this_process):
     assert "torch.where" in said and "net.py:8" in said
 
 
+@pytest.mark.slow
 def test_a_functions_export_is_cached_by_what_it_builds_and_a_record_runs_no_code(in_this_process):
     first = run(function("one", "self.fc(x)"), CPU, "+dims.batch=2")
     assert statuses(run(function("two", "self.fc(x)"), CPU, "+dims.batch=2"))["parse"] == "cached"
@@ -338,6 +339,7 @@ def test_a_compiled_module_is_called_like_the_original_which_stays_as_it_was(dev
         fast(*inputs(33), 2.0)
 
 
+@pytest.mark.slow
 def test_named_axes_and_half_weights(transformers, device):
     model = bert(transformers)[0].to(device).half()
     ids = torch.randint(len(WORDS), (3, 9), device=device)
@@ -351,6 +353,7 @@ def test_named_axes_and_half_weights(transformers, device):
         fast(ids, attention_mask=torch.ones_like(ids))
 
 
+@pytest.mark.slow
 def test_generate_runs_on_a_compiled_encoder(transformers, device):
     model, x = whisper(transformers).to(device), torch.randn(2, 80, 100, device=device)
     right = model.generate(x, max_new_tokens=5)
@@ -471,6 +474,7 @@ def test_len_and_assignment_under_a_mask_are_traced_for_any_batch(in_this_proces
     assert result.status == "verified" and "NonZero" not in result.network.operators
 
 
+@pytest.mark.slow
 def test_an_embedders_default_prompt_and_width_are_those_of_encode(transformers, in_this_process):
     library = pytest.importorskip("sentence_transformers")
     bert(transformers)
@@ -578,6 +582,7 @@ def test_a_tokenizer_follows_the_settings_of_its_model(transformers):
     assert tokenizer.encode("The Cat").tokens[1:3] == ["the", "cat"]
 
 
+@pytest.mark.slow
 def test_an_embedder_is_not_given_pairs_unasked(transformers, in_this_process):
     bert(transformers)
     pytest.importorskip("sentence_transformers").SentenceTransformer("bert").save("embedder")

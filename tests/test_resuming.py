@@ -45,6 +45,7 @@ def test_resume_refuses_a_model_that_has_changed():
         trtflow.sweep([f"resume={results.folder}"])
 
 
+@pytest.mark.slow
 def test_resume_refuses_a_changed_calibration_table():
     np.savez("d.npz", x=noise(16, 32))
     words = [*CPU, graphs.dense(), "data=d.npz", "precision=int8", "validate.tolerance=0.2"]

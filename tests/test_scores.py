@@ -212,6 +212,7 @@ def test_calibration_can_leave_out_the_rarest_values():
     )
 
 
+@pytest.mark.slow
 def test_tuning_tries_other_calibrations_when_max_misses():
     result = run("pipeline=tune", *with_outliers(), "validate.tolerance=0.05", *QUICK)
     assert result.description.facts["winner"].startswith("int8, percentile calibration")
@@ -235,6 +236,7 @@ def rerankers(*signs, words=()):
     ]
 
 
+@pytest.mark.slow
 def test_two_engines_are_compared_on_the_same_samples():
     old, scaled, reverse = rerankers(1, 1.5, -1)
     words = [
@@ -259,6 +261,7 @@ def test_two_engines_are_compared_on_the_same_samples():
     assert "no shape in common" in refused(*words, f"engine={other.folder}", "data=d.npz")
 
 
+@pytest.mark.slow
 def test_the_gate_compares_the_answers_of_another_model():
     old, nearly, scaled, reverse = rerankers(1, 1.001, 1.5, -1)
     assert passes(gate(nearly, old))
@@ -430,6 +433,7 @@ def test_the_gate_holds_an_output_to_its_own_tolerance():
     assert 'in "boxes"' in refused(*gate(new, old))
 
 
+@pytest.mark.slow
 def test_the_gate_has_a_bound_for_each_score():
     Path("mine.py").write_text(
         "def percent(outputs, samples):\n"

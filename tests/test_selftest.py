@@ -7,6 +7,7 @@ from conftest import HAS_GPU, run
 from trtflow.selftest.checks import CHECKS
 
 
+@pytest.mark.slow
 def test_every_check_passes_whatever_the_users_config():
     Path("conf").mkdir()
     Path("conf/trtflow.yaml").write_text("defaults: [trtflow_defaults, _self_]\ndims: {other: 3}")

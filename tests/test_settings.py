@@ -183,6 +183,7 @@ def test_installed_package_ships_a_pipeline():
     assert statuses(run("pipeline=gated"))["gate"] == "done"
 
 
+@pytest.mark.slow
 def test_runs_inside_a_users_hydra_app():
     Path("app.py").write_text("""
 import hydra, trtflow

@@ -65,6 +65,7 @@ print(run.info.run_id, info.model_id)
 """
 
 
+@pytest.mark.slow
 def test_logged_models_come_from_the_given_store_and_leave_no_other(server):
     graphs.dense()
     logged = subprocess.check_output([sys.executable, "-c", LOG, server], text=True)

@@ -66,6 +66,7 @@ def test_a_damaged_store_with_records_is_never_replaced():
 
 
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+@pytest.mark.slow
 def test_a_moved_or_copied_store_works_in_its_new_place(move, work, monkeypatch):
     old, new = work / "old é", work / "new%20place #1"
     old.mkdir()
@@ -103,6 +104,7 @@ def test_a_folder_whose_name_looks_like_a_query():
     assert {path.name for path in Path().iterdir()} == {"what?", "m.onnx"}
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_in_a_moved_project(work, monkeypatch):
     Path("old").mkdir()
     monkeypatch.chdir("old")

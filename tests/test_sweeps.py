@@ -87,6 +87,7 @@ def test_shared_work_is_done_once_and_everything_is_reported():
     assert (results.best is not None) == HAS_GPU
 
 
+@pytest.mark.slow
 def test_bracketed_shapes_sweep_and_commas_within_them_do_not():
     results = sweep("pipeline=build", graphs.pair(), "shapes.opt=[p:1x6,q:1x6],[p:2x6,q:2x6]")
     assert [result.profiles[0]["q"].opt for result in results] == [(1, 6), (2, 6)]
@@ -148,6 +149,7 @@ def test_one_failure_costs_one_variant(server):
     assert report.description.facts["runs"] == "6"
 
 
+@pytest.mark.slow
 def test_runs_and_report_agree_on_the_experiment(server, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", MlflowClient(server).create_experiment("by its id"))
     run(*CPU, "tracking.enabled=true", f"tracking.uri={server}")
@@ -184,6 +186,7 @@ def test_stop_and_resume(server, stop, work):
     assert client.get_run(parent).info.status == "FINISHED"
 
 
+@pytest.mark.slow
 def test_nothing_else_runs_while_one_is_timed():
     results = sweep("pipeline=inspect", "seed=range(6)", "jobs=3", add("busy"), add("timed"))
     spans = [
@@ -223,6 +226,7 @@ def test_server_down_then_one_command(server):
     assert len(children(MlflowClient(server), parent)) == 2
 
 
+@pytest.mark.slow
 def test_reproduce_from_the_record_alone(server, monkeypatch):
     np.savez("d.npz", x=noise(4, 32))
     there = ["tracking.enabled=true", f"tracking.uri={server}"]
@@ -237,6 +241,7 @@ def test_reproduce_from_the_record_alone(server, monkeypatch):
     assert "data=PATH" in refused("pipeline=reproduce", there[1], f"run={first.mlflow.run_id}")
 
 
+@pytest.mark.slow
 def test_reproduce_lists_differences_compares_outputs_and_runs_no_stored_code():
     first = run(*CPU, add("busy"))
     record = json.loads((first.folder / "result.json").read_text())

@@ -55,6 +55,7 @@ def test_default_store_holds_the_whole_run():
     assert result.engine.path.name + ".json" in stored and "d.npz" not in stored
 
 
+@pytest.mark.slow
 def test_server_failure_model_storage_and_verify(server):
     there = [ON, f"tracking.uri={server}", RUNS_HERE, "tracking.experiment=one"]
     client, model = MlflowClient(server), graphs.dense(seed=7, external=True)
@@ -124,6 +125,7 @@ def notify(engine: Engine, *, api_key: str, token: str) -> None:
         assert not [text for text in texts if secret in text]
 
 
+@pytest.mark.slow
 def test_server_down_costs_no_engine_and_one_command_uploads(server):
     down = f"http://127.0.0.1:{free_port()}"
     done = cli(
@@ -209,6 +211,7 @@ def test_registry_takes_only_verified_engines_and_serves_them(server, work):
     assert error(served, answer({"x": x})["y"]) < 0.005
 
 
+@pytest.mark.slow
 def test_logged_model_runs_on_its_own_copy_of_the_runtime(server):
     result = run(ON, f"tracking.uri={server}", RUNS_HERE, graphs.dense(), "+dims.batch=[1,2,4]")
     script = f"""

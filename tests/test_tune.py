@@ -21,6 +21,7 @@ HERE = f"backend={'tensorrt' if HAS_GPU else 'onnxruntime'}"
 
 
 @pytest.mark.no_gpu
+@pytest.mark.slow
 def test_refuses_to_rank_tensorrt_engines_without_a_gpu():
     assert "backend=onnxruntime" in refused(*TUNE)
 
@@ -64,6 +65,7 @@ def test_winner_its_yaml_its_children_and_resuming(server):
     assert run("pipeline=reproduce", f"run={result.folder}").status == "verified"
 
 
+@pytest.mark.slow
 def test_rounding_is_mended_with_few_nodes():
     result = run(*TUNE, HERE, graphs.with_offset(), "tune.precisions=[fp16]")
     kept = {each.node for each in result.conversion.kept}
@@ -150,6 +152,7 @@ def test_blame_finds_the_worst_of_many_in_few_measurements():
     assert len(asked) == 44 and blamed == pytest.approx(errors)
 
 
+@pytest.mark.slow
 def test_a_precision_that_is_asked_for_is_the_one_tuned():
     assert run(*TUNE, HERE, graphs.dense(), "precision=fp16").engine.precision == "fp16"
 
