@@ -129,6 +129,11 @@ class Processor:
     tokenizer: str = field(default="", compare=False, repr=False)
     """As the `tokenizers` library saves it."""
 
+    @property
+    def gives_grey(self) -> bool:
+        """Whether its images have one channel."""
+        return self.gives[0].shape[:-2] == (1, 1)
+
 
 @dataclass(frozen=True)
 class Model:
@@ -607,6 +612,9 @@ class OutputError:
     """Which measure gave the error, if not the plain one."""
     by_metric: bool = False
     """Whether the metric, and not the tolerance, bounds it on the real samples."""
+
+    def fails(self, tolerance: float) -> bool:
+        return bool(self.problem) or (self.error > tolerance and not self.by_metric)
 
 
 @dataclass(frozen=True)

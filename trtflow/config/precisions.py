@@ -10,6 +10,8 @@ from trtflow.system.errors import listed
 
 FP32, FP16 = "fp32", "fp16"
 """The precision that models arrive in, and the one that pins and quantized graphs fall back to."""
+OTHER_CALIBRATIONS = ("percentile", "entropy")
+"""Those to try when `max` misses."""
 
 
 @dataclass(frozen=True)

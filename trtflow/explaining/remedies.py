@@ -7,7 +7,7 @@ from typing import Any
 
 from trtflow import backends
 from trtflow.artifacts import Benchmark, Cause, Context, Network, NodeError, Plan, Validation
-from trtflow.config.precisions import FP16, FP32, precision_named
+from trtflow.config.precisions import FP16, FP32, OTHER_CALIBRATIONS, precision_named
 from trtflow.entry.job import Job
 from trtflow.entry.yaml_files import Tree, merge, nested
 from trtflow.records.result import Result
@@ -88,7 +88,7 @@ class Remedies:
             if self._backend.can_drop_tf32:
                 yield self._set(Plan, tf32=False)
         if cause == "quantization" and not self._stages.setting(Network, "table"):
-            for method in ("percentile", "entropy"):
+            for method in OTHER_CALIBRATIONS:
                 yield self._set(Network, calibration=method)
         if cause in ("library", "rewriting"):
             yield plain

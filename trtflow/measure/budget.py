@@ -73,11 +73,7 @@ def paired(scores: Sequence[str], max_drops: Sequence[float]) -> dict[str, float
 def failed_outputs(validation: Validation) -> list[OutputError]:
     """Those over their tolerance, or else those of a score that dropped too far, or else all."""
     outputs = validation.outputs
-    over = [
-        each
-        for each in outputs
-        if each.problem or (not each.by_metric and each.error > validation.tolerance_of(each.name))
-    ]
+    over = [each for each in outputs if each.fails(validation.tolerance_of(each.name))]
     scored = {name for score in validation.scores if not score.holds for name in score.sees}
     return over or [each for each in outputs if each.name in scored] or list(outputs)
 
@@ -146,13 +142,13 @@ class Budget:
 
     def breach(self, output: OutputError) -> str | None:
         tolerance = self.tolerance_of(output.name)
+        if not output.fails(tolerance):
+            return None
         if output.problem:
             found = output.problem
-        elif output.error > tolerance and not output.by_metric:
+        else:
             basis = f" {output.basis}" if output.basis else ""
             found = f"an error of {apart_from(tolerance, output.error, 3)}{basis}, over {tolerance:.15g}"
-        else:
-            return None
         return f'output "{output.name}" has {found}, on {output.worst_sample}'
 
     def metric_breach(self, value: float | None) -> str | None:

@@ -31,6 +31,13 @@ def made_by(value: Operand, *operators: str) -> ir.Node | None:
     return node if node and node.op_type in operators and not node.domain else None
 
 
+def behind(value: ir.Value, *operators: str) -> ir.Value:
+    """What these operators were applied to. Of a Where, that is its last operand."""
+    while node := made_by(value, *operators):
+        value = operand(node, 2 if node.op_type == "Where" else 0)
+    return value
+
+
 def source(value: Operand, *operators: str) -> ir.Node:
     """As `made_by`, for a node that the match needs."""
     if node := made_by(value, *operators):

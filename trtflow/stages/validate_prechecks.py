@@ -45,9 +45,13 @@ def check_budget(
     if score and not (settings.data or settings.engine):
         raise TrtflowError("a score needs labelled samples:  data=FILE")
     asked = Budget(0, metric, metric_min, metric_max, max_drops=paired(score, max_drop))
-    has_default = settings.engine or precision_named(settings.precision).tolerance
-    if not (tolerance or tolerance == 0 or asked.is_bounded or has_default):
+    if not (tolerance or tolerance == 0 or asked.is_bounded or _has_default(settings)):
         raise no_budget(settings.precision)
+
+
+def _has_default(settings: Settings) -> bool:
+    """A budget from the engine's record, or from the precision."""
+    return bool(settings.engine or precision_named(settings.precision).tolerance)
 
 
 def check_outputs(
@@ -70,10 +74,9 @@ def check_every_output_has_a_budget(
     max_drop: tuple[float, ...],
 ) -> None:
     common, own = split_tolerance(tolerance)
-    has_default = settings.engine or precision_named(settings.precision).tolerance
     is_bounded = max_drop or any(each is not None for each in (common, metric_min, metric_max))
     lacking = [tensor.name for tensor in model.outputs if tensor.name not in own]
-    if lacking and not (has_default or is_bounded):
+    if lacking and not (_has_default(settings) or is_bounded):
         raise no_budget(settings.precision, lacking)
 
 

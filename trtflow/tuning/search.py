@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trtflow.config.precisions import FP16, FP32, precision_named
+from trtflow.config.precisions import FP16, FP32, OTHER_CALIBRATIONS, precision_named
 from trtflow.tuning.repair import Repair
 from trtflow.tuning.rewrites import Rewrites
 from trtflow.tuning.space import Candidate
 from trtflow.tuning.trials import Trial, Trials
 
 _RETRIES = 2
-_CALIBRATIONS = ("percentile", "entropy")  # fp8 is as exact near zero as at its peak
 _WORTH_A_TRIAL = 0.97  # of another score
 
 
@@ -137,8 +136,9 @@ class Search:
         if trial.candidate.precision == FP32:
             self._trials.run(self._more_exact(trial.candidate))
             return
+        # Only for integers: fp8 is as exact near zero as at its peak.
         if self._may_calibrate and precision_named(trial.candidate.precision).is_integer:
-            others = [replace(trial.candidate, calibration=name) for name in _CALIBRATIONS]
+            others = [replace(trial.candidate, calibration=name) for name in OTHER_CALIBRATIONS]
             tried = self._trials.run(others)
             missed = [trial, *(each for each in tried if each.missed_budget)]
             missed.sort(key=lambda each: each.distance)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from trtflow.optimize.building import Builder, copy_of
 from trtflow.optimize.matching import (
     NoMatch,
+    behind,
     either_order,
     made_by,
     operand,
@@ -29,7 +30,7 @@ def replace(op: Builder, y: ir.Value, node: ir.Node) -> ir.Value:
     scores, where = operand(node), source(node.inputs[1], "Where")
     require(None not in map(scalar, where.inputs[1:]), "the mask does not choose between numbers")
     require(_has_every_row(scores, y), "the mask may be what gives the scores their rows")
-    for rows, keys in either_order(source(_behind(operand(where), "Expand", "Cast"), "And")):
+    for rows, keys in either_order(source(behind(operand(where), "Expand", "Cast"), "And")):
         if _always_holds(rows):
             bias = copy_of(op, where, [keys, *where.inputs[1:]])
             return copy_of(op, node, [scores, bias])
@@ -44,18 +45,12 @@ def _has_every_row(scores: ir.Value, masked: ir.Value) -> bool:
     )
 
 
-def _behind(value: ir.Value, *operators: str) -> ir.Value:
-    while node := made_by(value, *operators):
-        value = operand(node)
-    return value
-
-
 def _always_holds(condition: ir.Value) -> bool:
-    condition = _behind(condition, "Cast")
+    condition = behind(condition, "Cast")
     if node := made_by(condition, "And"):
         return _always_holds(operand(node, 0)) and _always_holds(operand(node, 1))
     if node := made_by(condition, "GreaterOrEqual"):
-        places = made_by(_behind(operand(node), "Unsqueeze", "Reshape"), "Range")
+        places = made_by(behind(operand(node), "Unsqueeze", "Reshape"), "Range")
         start, _, step = map(scalar, places.inputs) if places else (None, None, None)
         bound = scalar(node.inputs[1])
         return start is not None and bound is not None and start >= bound and step == 1

@@ -7,7 +7,16 @@ cancel. TensorRT-RTX's attention wants that order, and else transposes twice in 
 import onnx_ir as ir
 
 from trtflow.optimize.building import END, Builder, copy_of, ints, sizes
-from trtflow.optimize.matching import agree, integers, made_by, operand, rank, require, source
+from trtflow.optimize.matching import (
+    agree,
+    behind,
+    integers,
+    made_by,
+    operand,
+    rank,
+    require,
+    source,
+)
 from trtflow.optimize.tokens import TOKENWISE, is_tokenwise
 
 ROOTS = (*TOKENWISE, "Transpose")
@@ -67,28 +76,24 @@ def _attention_before(node: ir.Node) -> ir.Value | None:
     transpose = joined and made_by(operand(joined), "Transpose")
     if not (joined and transpose) or integers(transpose, "perm", 1) != [0, 2, 1, 3]:
         return None
-    mixed = made_by(_behind(operand(transpose), ("Reshape",)), "MatMul")
-    softmax = mixed and made_by(_behind(operand(mixed), ("Where", "Cast")), "Softmax")
-    scores = softmax and made_by(_behind(operand(softmax), ("Add", "Mul", "Div")), "MatMul")
+    mixed = made_by(behind(operand(transpose), "Reshape"), "MatMul")
+    softmax = mixed and made_by(behind(operand(mixed), "Where", "Cast"), "Softmax")
+    scores = softmax and made_by(behind(operand(softmax), "Add", "Mul", "Div"), "MatMul")
     if not (mixed and scores):
         return None
-    queries, *others = map(_product_behind, (*scores.inputs, mixed.inputs[1]))
+    queries, *others = map(
+        _product_behind, (operand(scores), operand(scores, 1), operand(mixed, 1))
+    )
     if not (queries and all(others)):
         return None
     keeps_tokens = any(agree(each, joined.outputs[0], 2) for each in (queries, operand(joined)))
     return operand(transpose) if keeps_tokens else None
 
 
-def _product_behind(heads: ir.Value | None) -> ir.Value | None:
-    reshape = made_by(_behind(heads, ("Transpose",)), "Reshape")
+def _product_behind(heads: ir.Value) -> ir.Value | None:
+    reshape = made_by(behind(heads, "Transpose"), "Reshape")
     if reshape and _CUT_FROM in reshape.outputs[0].meta:
         return reshape.outputs[0].meta[_CUT_FROM]
     product = reshape and made_by(operand(reshape), "MatMul")
     is_cut = reshape and product and _cuts_channels(reshape) and is_tokenwise(product)
     return product.outputs[0] if is_cut and product else None
-
-
-def _behind(value: ir.Value | None, operators: tuple[str, ...]) -> ir.Value | None:
-    while node := made_by(value, *operators):
-        value = node.inputs[2 if node.op_type == "Where" else 0]
-    return value

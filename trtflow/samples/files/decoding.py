@@ -42,7 +42,7 @@ def decode(
     white = white_of(paths) if how.medium == "image" else None
     if model.processor and not how.crops:
         library = processors.load(model.processor.folder, how.medium, model.processor.trusts_code)
-        is_grey = model.processor.gives[0].shape[:-2] == (1, 1)
+        is_grey = model.processor.gives_grey
 
     def read(path: Path) -> tuple[Arrays, int]:
         """With a sound's own length."""

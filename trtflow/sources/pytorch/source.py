@@ -146,8 +146,7 @@ def _pretrained(uri: str, sourcing: Sourcing, context: Context) -> Source:
     processor = find_processor(asked.from_ or repository.uri, medium, options, context)
     inputs = processor.gives if processor else ()
     if asked.size:
-        is_grey = bool(inputs) and inputs[0].shape[:-2] == (1, 1)
-        shape = (1, 1 if is_grey else 3, *(asked.size * 2)[:2])
+        shape = (1, 1 if processor and processor.gives_grey else 3, *(asked.size * 2)[:2])
         inputs = (Tensor(0, "pixel_values", "float32", shape, ("batch", None, None, None)),)
     request = Request("pretrained", str(repository.folder), options, inputs)
     return Source(repository.uri, request, digest((repository, options, inputs)), processor)
