@@ -73,15 +73,25 @@ class Cache:
             return make(self.new_folder()), False
         entry = self.folder / "entries" / key
         entry.parent.mkdir(exist_ok=True)
-        with FileLock(entry.with_suffix(".lock")).acquire(poll_interval=0.01):
-            with suppress(OSError, ValueError):  # absent or damaged
+        lock = FileLock(entry.with_suffix(".lock"))
+        with lock.acquire(poll_interval=0.01):
+            if not entry.exists():
+                return self._make(entry, make, given), False
+        # Checking its files takes long, so callers do that side by side.
+        with suppress(OSError, ValueError):  # damaged, or pruned just now
+            return self._read(entry, given), True
+        with lock.acquire(poll_interval=0.01):
+            with suppress(OSError, ValueError):
                 return self._read(entry, given), True
             shutil.rmtree(entry, ignore_errors=True)
-            folder = self.new_folder()
-            value = make(folder)
-            with suppress(_Unstorable):
-                self._write(entry, value, folder, given)
-            return value, False
+            return self._make(entry, make, given), False
+
+    def _make(self, entry: Path, make: Callable[[Path], T], given: Sequence[object]) -> T:
+        folder = self.new_folder()
+        value = make(folder)
+        with suppress(_Unstorable):
+            self._write(entry, value, folder, given)
+        return value
 
     def _read(self, entry: Path, given: Sequence[object]) -> Any:
         checksums = json.loads((entry / _CHECKSUMS).read_bytes())

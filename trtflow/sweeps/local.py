@@ -20,13 +20,13 @@ from trtflow.system.worker import Worker, cores
 _MOST_IDLE_BYTES = 3e9  # a worker that has grown past this is replaced
 
 
-def _default_jobs(variants: Sequence[Variant], gpus: Sequence[Gpu]) -> int:
-    """As many as there are cores, if the memory of the host and of the GPUs allows."""
-    size = max(map(_model_bytes, {str(variant.config.get("model")) for variant in variants}))
-    limits = [cores(), psutil.virtual_memory().available // (2e9 + 6 * size)]
-    if gpus:
-        limits.append(sum(gpu.memory for gpu in gpus) // (2e9 + 4 * size))
-    return max(int(min(limits)), 1)
+def _default_jobs(size: float) -> int:
+    """As many as there are cores, if the host's memory allows."""
+    return max(int(min(cores(), psutil.virtual_memory().available // (2e9 + 6 * size))), 1)
+
+
+def _jobs_on(gpus: Sequence[Gpu], size: float) -> int:
+    return max(int(sum(gpu.memory for gpu in gpus) // (2e9 + 4 * size)), 1)
 
 
 def _model_bytes(model: str) -> float:
@@ -46,8 +46,8 @@ def run(task: Task, jobs: int | None, *, spreads: bool) -> None:
     """With `spreads`, the variants are shared out over all GPUs."""
     variants = list(task.variants.values())
     on_gpu = any(backends.named(each.config["backend"]).uses_gpu for each in variants)
-    gpus = all_gpus() if on_gpu else ()
-    task = replace(task, gpus=gpus if on_gpu else None)
+    size = max(map(_model_bytes, {str(variant.config.get("model")) for variant in variants}))
+    count = min(jobs or _default_jobs(size), len(variants))
     waiting = deque(variants)
     workers: dict[int, Worker] = {}
     stopping = threading.Event()
@@ -67,10 +67,17 @@ def run(task: Task, jobs: int | None, *, spreads: bool) -> None:
             if not (fit and waiting) or worker.memory() > _MOST_IDLE_BYTES:
                 workers.pop(lane).stop()
 
-    lanes = range(min(jobs or _default_jobs(variants, gpus), len(waiting)))
-    pool = ThreadPoolExecutor(max(len(lanes), 1))
+    pool = ThreadPoolExecutor(count)
     try:
-        for served in [pool.submit(serve, lane) for lane in lanes]:
+        for lane in range(count):  # they import while this process starts CUDA
+            workers[lane] = Worker()
+            workers[lane].send(f"{Task.__module__}.prepare")
+        gpus = all_gpus() if on_gpu else ()
+        task = replace(task, gpus=gpus if on_gpu else None)
+        lanes = count if jobs or not gpus else min(count, _jobs_on(gpus, size))
+        for lane in range(lanes, count):
+            workers.pop(lane).stop()
+        for served in [pool.submit(serve, lane) for lane in range(lanes)]:
             served.result()
     finally:
         stopping.set()

@@ -75,6 +75,10 @@ class _Reporter(Hook):
         worker.report(name)
 
 
+def prepare() -> None:
+    """A worker's first call, which has it import this module."""
+
+
 def run_variant(
     sweep: Path,
     directory: Path,

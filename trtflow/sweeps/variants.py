@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from trtflow.entry.arguments import as_typed, first_values, is_glob, is_sweep, parse
-from trtflow.entry.choices import files_of
 from trtflow.records.encryption import KEY_VARIABLE, LIBRARY_VARIABLE
 from trtflow.records.manifest import FORMAT, from_json, read_record, to_json, write_record
 from trtflow.records.result import FILE, SWEEP_FILE, Result
@@ -85,6 +84,8 @@ def unset_among(variables: Sequence[str]) -> list[str]:
 
 def expand(overrides: Sequence[str]) -> list[tuple[str, tuple[str, ...]]]:
     """Each combination's name and overrides."""
+    from trtflow.entry.choices import files_of  # a worker gets its variant without Hydra
+
     axes: dict[str, list[str]] = {}
     for text in overrides:
         axes.pop(key := text.partition("=")[0], None)

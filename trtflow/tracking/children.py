@@ -68,7 +68,7 @@ def close_parent(
         runs.log_fields(
             client, run_id, {}, {f"best.{key}"[:250]: value for key, value in metrics.items()}, tags
         )
-        runs.log_records(client, run_id, folder)
+        runs.log_records(store.artifacts(client, client.get_run(run_id)), folder)
     except Exception:
         with suppress(Exception):
             runs.end(to, run_id, "FAILED")

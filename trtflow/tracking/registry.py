@@ -16,7 +16,7 @@ def register(uri: str, run_id: str, name_and_alias: str, roll_back: bool) -> str
     from mlflow.exceptions import MlflowException
 
     client = store.client(uri)
-    logged = store.artifacts(client, run_id).list_artifacts("model")
+    logged = store.artifacts(client, client.get_run(run_id)).list_artifacts("model")
     manifests = [each.path for each in logged if each.path.endswith(".json")]
     if not manifests:
         raise TrtflowError(f"run {run_id} holds no engine.")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trtflow.artifacts import Model
 from trtflow.config.settings import Preprocess, Sampling
@@ -16,13 +16,14 @@ from trtflow.flow.context import Context
 from trtflow.flow.digest import digest
 from trtflow.records.manifest import kernels_path, manifest_path, read_manifest
 from trtflow.records.result import DERIVED, FILE, SWEEP_FILE, Result, Tracked
-from trtflow.samples.data import Data, data_of
-from trtflow.samples.files.listing import list_samples
 from trtflow.sources import mlflow_store
 from trtflow.system import files, worker
 from trtflow.system.errors import TrtflowError
 from trtflow.tracking import fields, store
 from trtflow.tracking.destination import RUN_FILE, Destination, not_uploaded, run_name
+
+if TYPE_CHECKING:  # it imports NumPy, which only `log_data` needs
+    from trtflow.samples.data import Data
 
 _RECORDS = (".log", ".html", ".yaml", ".json", ".csv", ".cache")
 _open: dict[str, str] = {}  # run id to store
@@ -110,17 +111,18 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
     client = store.client(to.store)
     try:
         recorded = client.get_run(run_id)
+        artifacts = store.artifacts(client, recorded)
         wanted = to.log_engines == "all" or (
             to.log_engines == "best" and not parent and result.status == "verified"
         )
         tracked = Tracked(
             run_id,
             to.store,
-            model_uri=log_engine(to, run_id, result) if wanted else None,
+            model_uri=_log_engine(artifacts, run_id, result) if wanted else None,
             source_uri=_store_model(to, result.model, folder)
             if result.model and not result.encrypted
             else None,
-            data_uri=_log_data(client, run_id, result) if to.log_data else None,
+            data_uri=_log_data(artifacts, run_id, result) if to.log_data else None,
             experiment_id=recorded.info.experiment_id,
         )
         tags = fields.tags(result) | {"trtflow.model.stored": tracked.source_uri or ""}
@@ -129,7 +131,7 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
         result = replace(result, mlflow=tracked)
         if why := not_uploaded(to, result):
             result = replace(result, warnings=tuple(dict.fromkeys((*result.warnings, why))))
-        log_records(client, run_id, folder, result)
+        log_records(artifacts, folder, result)
     except Exception:
         with suppress(Exception):
             end(to, run_id, "FAILED")
@@ -145,7 +147,7 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
     return tracked
 
 
-def log_records(client: Any, run_id: str, folder: Path, result: Result | None = None) -> None:
+def log_records(artifacts: Any, folder: Path, result: Result | None = None) -> None:
     """The folder's small files: logs, configs, reports, and the result as it will be on disk."""
     with tempfile.TemporaryDirectory() as name:
         staged = Path(name)
@@ -156,20 +158,18 @@ def log_records(client: Any, run_id: str, folder: Path, result: Result | None = 
             files.link(file, staged / "hydra" / file.name)
         if result:
             result.write(staged)
-        store.artifacts(client, run_id).log_artifacts(name)
+        artifacts.log_artifacts(name)
 
 
-def _log_files(
-    client: Any, run_id: str, named: Mapping[str, Path], under: str, scratch: Path
-) -> None:
+def _log_files(artifacts: Any, named: Mapping[str, Path], under: str, scratch: Path) -> None:
     """As a folder of links, which a local store copies faster than single files."""
     with tempfile.TemporaryDirectory(prefix=".upload", dir=scratch) as folder:
         for name, file in named.items():
             files.link(file, Path(folder) / name)
-        store.artifacts(client, run_id).log_artifacts(folder, under)
+        artifacts.log_artifacts(folder, under)
 
 
-def log_engine(to: Destination, run_id: str, result: Result) -> str | None:
+def _log_engine(artifacts: Any, run_id: str, result: Result) -> str | None:
     """The engine and its manifest, as an MLflow model."""
     from trtflow.tracking.flavor import write_model
 
@@ -179,17 +179,17 @@ def log_engine(to: Destination, run_id: str, result: Result) -> str | None:
         or not result.engine.path.is_relative_to(result.folder)
     ):
         return None
-    client, path = store.client(to.store), result.engine.path
+    path = result.engine.path
     manifest = read_manifest(path)
     assert manifest is not None
     parts = [path, manifest_path(path), *map(path.with_name, manifest.weights)]
     if kernels_path(path).exists():
         parts.append(kernels_path(path))
-    _log_files(client, run_id, {file.name: file for file in parts}, "model", result.folder)
+    _log_files(artifacts, {file.name: file for file in parts}, "model", result.folder)
     # MLmodel goes last: a model that has one is whole.
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), path.name, manifest, run_id)
-        store.artifacts(client, run_id).log_artifacts(folder, "model")
+        artifacts.log_artifacts(folder, "model")
     return f"runs:/{run_id}/model"
 
 
@@ -217,17 +217,18 @@ def _store_model(to: Destination, model: Model, scratch: Path) -> str | None:
             return None  # it has changed since the run read it
         with _opening:
             tags = {"sha256": model.sha256, "file": "model.onnx"}
-            run_id = client.create_run(
-                experiment, tags=tags, run_name=Path(model.uri).name
-            ).info.run_id
+            run = client.create_run(experiment, tags=tags, run_name=Path(model.uri).name)
+            run_id = run.info.run_id
             _open[run_id] = to.store
         named = dict(zip((tags["file"], *model.weights), parts, strict=True))
-        _log_files(client, run_id, named, "onnx", scratch)
+        _log_files(store.artifacts(client, run), named, "onnx", scratch)
         end(to, run_id, "FINISHED")
     return f"runs:/{run_id}/onnx/{tags['file']}"
 
 
-def _log_data(client: Any, run_id: str, result: Result) -> str | None:
+def _log_data(artifacts: Any, run_id: str, result: Result) -> str | None:
+    from trtflow.samples.files.listing import list_samples
+
     path = Path(result.data.uri) if result.data else None
     if path is None or not path.exists() or not (data := _unchanged(path, result)):
         return None
@@ -238,12 +239,14 @@ def _log_data(client: Any, run_id: str, result: Result) -> str | None:
     else:  # a table's files keep their places beside it
         samples = [path, *(data.chosen.files if data.chosen else ())]
     named = {file.relative_to(path.parent).as_posix(): file for file in samples}
-    _log_files(client, run_id, named, "data", result.folder)
+    _log_files(artifacts, named, "data", result.folder)
     return f"runs:/{run_id}/data/{path.name}"
 
 
-def _unchanged(data: Path, result: Result) -> Data | None:
+def _unchanged(data: Path, result: Result) -> "Data | None":
     """A run may be uploaded long after it read its samples."""
+    from trtflow.samples.data import data_of
+
     how = result.model and result.model.preprocessing
     seed = result.validation.seed if result.validation else result.config.get("seed", 0)
     sampling = Sampling(str(data), seed, how.settings if how else Preprocess())

@@ -31,12 +31,11 @@ def client(store: str) -> Any:
         return mlflow_store.client(store)
 
 
-def artifacts(client: Any, run_id: str) -> Any:
+def artifacts(client: Any, run: Any) -> Any:
     """The client's own methods remember a run's place by its id, also after the store has moved."""
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-    uri = client.get_run(run_id).info.artifact_uri
-    return get_artifact_repository(uri, tracking_uri=client.tracking_uri)
+    return get_artifact_repository(run.info.artifact_uri, tracking_uri=client.tracking_uri)
 
 
 def experiment_id(to: Destination, name: str | None = None) -> str:
