@@ -19,7 +19,7 @@ from trtflow.artifacts import (
     spell_shapes,
 )
 from trtflow.config.precisions import FP32
-from trtflow.graph.cached import facts_of
+from trtflow.graph.cached import facts_of, versions
 from trtflow.graph.decision_scores import with_scores
 from trtflow.graph.row_sizes import first_across_rows
 from trtflow.graph.size_tests import first_computed_test
@@ -45,17 +45,34 @@ def find_batching(cases: Cases, most_sizes: int, context: Context) -> Batching:
         return Batching(obstacle="not every input has the batch as its first axis")
     if hazard := facts_of(cases.model.path, context).row_hazard:
         return Batching(obstacle=hazard)
-    tests, obstacle = _Tests(cases, context), None
-    if length := masked_length(cases.inputs, cases.domains, cases.profiles):
+    profiles = cases.profiles
+    length = masked_length(cases.inputs, cases.domains, profiles)
+    with_length = choose_sizes(profiles, length, most_sizes) if length else []
+    choices = (length, with_length, choose_sizes(profiles, None, most_sizes), most_sizes)
+    # Ranges that differ only in their opt mostly have the same sizes, and then share one proof.
+    lowest = [profile.at("min") for profile in profiles]
+    samples = (cases.data and (cases.data, profiles), cases.roles, cases.seed)
+    key = (cases.model.sha256, cases.inputs, choices, lowest, samples, versions())
+    return context.cached(key, lambda _: _proven(_Tests(cases, context), *choices))
+
+
+def _proven(
+    tests: "_Tests",
+    length: Length | None,
+    with_length: list[dict[str, Shape]],
+    without_length: list[dict[str, Shape]],
+    most_sizes: int,
+) -> Batching:
+    obstacle = None
+    if length:
         try:
-            sizes = tests.modest(choose_sizes(cases.profiles, length, most_sizes), length)
+            sizes = tests.modest(with_length, length)
             length = tests.length(length, sizes) if sizes else None
         except (_Obstacle, CannotRun) as found:
             length, obstacle = None, str(found)
     try:
         if not length:
-            sizes = choose_sizes(cases.profiles, None, most_sizes)
-            sizes = tests.modest(sizes, None) if len(sizes) > 1 else []
+            sizes = tests.modest(without_length, None) if len(without_length) > 1 else []
         if rows := len({extent(shapes, None)[0] for shapes in sizes}) > 1:
             tests.rows(length, sizes)
     except (_Obstacle, CannotRun) as found:
