@@ -155,6 +155,10 @@ class Model:
     processor: Processor | None = None
 
     @property
+    def files(self) -> list[Path]:
+        return [self.path, *(self.path.parent / name for name in self.weights)]
+
+    @property
     def classes(self) -> tuple[str, ...]:
         """Their names, in order: as the user gave them, or else as the model's repository has them."""
         return self.preprocessing.class_names if self.preprocessing else ()

@@ -6,12 +6,12 @@ import sys
 
 import trtflow
 from trtflow.system.errors import TrtflowError
-from trtflow.system.worker import collect_garbage_rarely
+from trtflow.system.worker import set_up_own_process
 
 
 def main() -> None:
     words = sys.argv[1:]
-    collect_garbage_rarely()
+    set_up_own_process()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is a Ctrl-C
     try:

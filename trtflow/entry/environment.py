@@ -16,7 +16,8 @@ _LIBRARIES = (
 )
 
 
-def environment(device: int) -> dict[str, str]:
+def environment(device: int | None) -> dict[str, str]:
+    """With no `device`, CUDA is not started to ask for the GPU."""
     found = {
         "trtflow": __version__,
         "python": platform.python_version(),
@@ -24,7 +25,7 @@ def environment(device: int) -> dict[str, str]:
     }
     found |= {name: installed()[name] for name in _LIBRARIES.split() if name in installed()}
     with suppress(TrtflowError):  # the stage that needs the GPU says what is wrong with it
-        if card := gpu.find(device):
+        if device is not None and (card := gpu.find(device)):
             found |= {"gpu": card.name, "gpu_capability": card.capability, "driver": card.driver}
     return found | _commit(Path.cwd())
 

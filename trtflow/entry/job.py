@@ -130,6 +130,7 @@ def execute(
             )
         context.extras.stop()
         engine = outcome.get(Engine)
+        only_describes = {kind for stage in job.stages for kind in stage.gives} == {Description}
         result = replace(
             _result(outcome, context, job.stages),
             started=started,
@@ -141,11 +142,12 @@ def execute(
                 path: now if now == hashes[path] else None
                 for path, now in job.file_hashes().items()
             },
-            environment=environment(settings.device),
+            environment=environment(None if only_describes else settings.device),
         )
         result.write()
         for finish in context.on_finish:
             finish()
+        context.forget()
     for hook in hooks:
         hook.run_finished(folder)
     return Result.read(folder)

@@ -1,6 +1,6 @@
 """What the framework offers a stage that asks for it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,6 +39,8 @@ class Context:
     """For a cached stage's key: the content that a path or an artifact only names."""
     on_finish: list[Callable[[], None]] = field(default_factory=list)
     """Called once result.json is written, and before the run is recorded."""
+    spare_work: Iterator[None] = field(default_factory=lambda: iter(()))
+    """Later stages' head starts, for a stage that waits for another process."""
     _memory: dict[object, Any] = field(default_factory=dict)
     _watched: dict[Path, files.Watched] = field(default_factory=dict)
 
@@ -90,6 +92,11 @@ class Context:
         if key not in self._memory:
             self._memory[key] = make()
         return self._memory[key]
+
+    def forget(self) -> None:
+        """As the run ends. What it holds refers back to it, and would wait for the garbage collector."""
+        self._memory.clear()
+        self.spare_work = iter(())
 
     @property
     def extras(self) -> ExtrasWorker:

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -59,7 +60,7 @@ def run_prechecks(checks: Iterable[Stage], artifacts: Mapping[type, Any]) -> lis
 def run_stages(stages: Pipeline, context: Context, given: Iterable[object]) -> Outcome:
     outcome = Outcome({type(artifact): artifact for artifact in (context, *given)})
     prechecks = stages.prechecks
-    for stage in stages:
+    for number, stage in enumerate(stages):
         if outcome.error is not None:
             outcome.records.append(StageRecord(stage.name, "skipped", 0, "an earlier stage failed"))
             continue
@@ -67,6 +68,7 @@ def run_stages(stages: Pipeline, context: Context, given: Iterable[object]) -> O
             hook.stage_started(stage.name)
         started = time.perf_counter()
         context.cache_hits.clear()
+        context.spare_work = _head_starts(stages[number + 1 :], outcome.artifacts)
         try:
             _run(stage, context, outcome.artifacts)
             prechecks = run_prechecks(prechecks, outcome.artifacts)
@@ -83,6 +85,15 @@ def run_stages(stages: Pipeline, context: Context, given: Iterable[object]) -> O
         for hook in context.hooks:
             hook.stage_finished(outcome.records[-1])
     return outcome
+
+
+def _head_starts(stages: Iterable[Stage], artifacts: Mapping[type, Any]) -> Iterator[None]:
+    for work in (stage.head_start for stage in stages):
+        if work and work.can_run_on(artifacts):
+            with suppress(Exception):  # its stage meets the same fault, and reports it
+                yield from work.function(
+                    *(artifacts.get(need.kind) for need in work.takes), **work.settings
+                )
 
 
 def _run(stage: Stage, context: Context, artifacts: dict[type, Any]) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,7 @@ class Stage:
     settings: Mapping[str, Any]
     cache: bool = False
     prechecks: tuple["Stage", ...] = ()
+    head_start: "Stage | None" = None
 
     @classmethod
     def from_config(cls, name: str, config: Mapping[str, Any]) -> "Stage":
@@ -41,17 +42,18 @@ class Stage:
         takes = _takes(name, function)
         settings = typed_settings(name, function, config)
         gives = _kinds(typing.get_type_hints(function).get("return"))
-        prechecks = tuple(
-            cls(
-                name,
-                check,
-                _takes(name, check),
-                (),
-                {key: settings[key] for key in settings_of(check)},
-            )
-            for check in getattr(function, "prechecks", ())
-        )
-        return cls(name, function, takes, gives, settings, config.get("cache") is True, prechecks)
+
+        def helper(part: Callable[..., Any]) -> "Stage":
+            own = {key: settings[key] for key in settings_of(part)}
+            return cls(name, part, _takes(name, part), (), own)
+
+        prechecks = tuple(map(helper, getattr(function, "prechecks", ())))
+        head_start = helper(function.head_start) if hasattr(function, "head_start") else None
+        is_cached = config.get("cache") is True
+        return cls(name, function, takes, gives, settings, is_cached, prechecks, head_start)
+
+    def can_run_on(self, artifacts: Mapping[type, Any]) -> bool:
+        return all(need.kind in artifacts or need.optional for need in self.takes)
 
 
 def prechecked(*checks: Callable[..., None]) -> Callable[[F], F]:
@@ -62,6 +64,19 @@ def prechecked(*checks: Callable[..., None]) -> Callable[[F], F]:
 
     def decorate(function: F) -> F:
         function.prechecks = checks  # type: ignore[attr-defined]
+        return function
+
+    return decorate
+
+
+def with_head_start(work: Callable[..., Iterator[None]]) -> Callable[[F], F]:
+    """Give a stage work that is done ahead, in the time that an earlier one waits for a builder.
+
+    It is written like a stage, yields after each step, and may be dropped at any of them.
+    """
+
+    def decorate(function: F) -> F:
+        function.head_start = work  # type: ignore[attr-defined]
         return function
 
     return decorate

@@ -5,6 +5,7 @@ from pathlib import Path
 from trtflow.artifacts import Context
 from trtflow.flow.digest import digest, installed
 from trtflow.graph.facts import Facts
+from trtflow.graph.importing import import_onnx_ir
 from trtflow.graph.weights import weights_file
 from trtflow.system import files
 
@@ -18,6 +19,7 @@ def versions(
 
 def facts_of(path: Path, context: Context) -> Facts:
     def survey(_: Path) -> Facts:
+        import_onnx_ir()
         from trtflow.graph.survey import survey
 
         return survey(path)

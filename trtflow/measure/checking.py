@@ -1,9 +1,12 @@
 """Checking an engine against its model and its budget."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from trtflow.artifacts import Context, Engine, Model, Skipped, Validation
+import psutil
+
+from trtflow.artifacts import Context, Engine, Model, Shape, Skipped, Validation
 from trtflow.backends import Backend
 from trtflow.backends.onnxruntime import OnnxRuntime
 from trtflow.config.precisions import FP16
@@ -14,11 +17,13 @@ from trtflow.measure.budget import Budget, explanations, too_few, worst_output
 from trtflow.measure.compile_check import require_compiles
 from trtflow.measure.evidence import Evidence
 from trtflow.measure.reference import Reference
-from trtflow.measure.validation import Comparison, Runner
-from trtflow.samples.cases import cases_for
+from trtflow.measure.validation import Comparison, Runner, planned
+from trtflow.samples.cases import Cases, cases_for
 from trtflow.samples.probes import largest_float
 from trtflow.system import gpu
 from trtflow.system.errors import CannotRun, Rejected
+
+_COPIES = 10  # of the weights: room for the builder's and ONNX Runtime's at once, twice over
 
 
 def check(
@@ -32,7 +37,7 @@ def check(
     evidence: Evidence | None = None,
 ) -> Validation:
     """Raises unless it passes. `graph` stands in, on the CPU, for an engine that can't run here."""
-    manifest, reference = engine.manifest, Reference(model, context)
+    manifest, reference = engine.manifest, _reference(model, context)
     device, machine = backend.device, backend.machine
     cases = cases_for(
         model,
@@ -102,6 +107,22 @@ def check(
         message = "\n  ".join(["the engine does not match the model:", *breaches])
         raise Rejected(message, replace(validation, passed=False))
     return validation
+
+
+def _reference(model: Model, context: Context) -> Reference:
+    return context.once(("reference", model.sha256), lambda: Reference(model, context))
+
+
+def compute_references(
+    cases: Cases, sizes: Sequence[dict[str, Shape]], context: Context
+) -> Iterator[None]:
+    """Into the cache, one a step, where `check` finds them."""
+    model = cases.model
+    size = sum(file.stat().st_size for file in model.files)
+    if context.cache.enabled and psutil.virtual_memory().available > _COPIES * size:
+        for case in planned(cases, sizes, context):
+            _reference(model, context)(case)
+            yield
 
 
 def _stand_in(

@@ -51,11 +51,8 @@ class Reference:
 
     def run(self, inputs: Arrays) -> Arrays:
         """Cached, so that the variants of a sweep compute it once."""
-        model = self._model
-        reads = [model.path, *(model.path.parent / name for name in model.weights)]
-        return self._context.cached(
-            (model.sha256, inputs, versions()), lambda _: self.compute(inputs), reads=reads
-        )
+        key = (self._model.sha256, inputs, versions())
+        return self._context.cached(key, lambda _: self.compute(inputs), reads=self._model.files)
 
     def __call__(self, case: Case) -> tuple[Case, Arrays | None]:
         """The case or its fallback, with its outputs.

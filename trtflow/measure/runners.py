@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -29,15 +29,18 @@ _REPEATS = 8
 
 
 def open_engine(engine: Engine, machine: Machine) -> "LoadedEngine":
-    return load(
-        engine.path,
-        device=machine.device,
-        kernel_cache=machine.kernel_cache,
-        prepare=False,
-        key_file=machine.encryption.key_file,
-        decryption_library=machine.encryption.library,
-        plugins=machine.tensorrt.plugins,
-    )
+    return load(engine.path, **load_options(machine))
+
+
+def load_options(machine: Machine) -> dict[str, Any]:
+    return {
+        "device": machine.device,
+        "kernel_cache": machine.kernel_cache,
+        "prepare": False,
+        "key_file": machine.encryption.key_file,
+        "decryption_library": machine.encryption.library,
+        "plugins": machine.tensorrt.plugins,
+    }
 
 
 def feed(loaded: "LoadedEngine", case: Case) -> Arrays:

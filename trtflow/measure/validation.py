@@ -44,14 +44,19 @@ class Findings:
         return max((output.error for output in self.outputs), default=0.0)
 
 
+def planned(cases: Cases, sizes: Sequence[dict[str, Shape]], context: Context) -> Iterator[Case]:
+    """The calls that are known before any has run."""
+    special_sizes = facts_of(cases.model.path, context).special_sizes
+    return itertools.chain(cases, cases.between(special_sizes), cases.at_sizes(sizes))
+
+
 class Comparison:
     def __init__(
         self, cases: Cases, reference: Reference, run: Runner, budget: Budget, context: Context
     ) -> None:
         self._cases, self._reference, self._run = cases, reference, run
         self._budget, self._context = budget, context
-        facts = facts_of(cases.model.path, context)
-        self._labelled, self._special_sizes = facts.labelled_outputs, facts.special_sizes
+        self._labelled = facts_of(cases.model.path, context).labelled_outputs
         self._tallies = self._new_tallies()
         self._coverage = Coverage(cases, self._tallies, budget.waived, context)
         function = budget.function
@@ -70,7 +75,7 @@ class Comparison:
 
     def findings(self, largest_float: float, sizes: Sequence[dict[str, Shape]] = ()) -> Findings:
         """`largest_float` limits the inputs that are generated to reach what the others did not."""
-        self._add_all(self._planned(sizes), _AHEAD)
+        self._add_all(planned(self._cases, sizes, self._context), _AHEAD)
         self._add_all(self._coverage.further_cases(largest_float), 0)
         scores, vouched = self._scores.results(), set()
         if self._budget.metric_decides and self._cases.data:
@@ -100,11 +105,8 @@ class Comparison:
         worst = self._worst.get(output.name, (0, None))[1]
         if worst and output.worst_sample in worst.rows:
             return worst
-        return next((case for case in self._planned(()) if output.worst_sample in case.rows), worst)
-
-    def _planned(self, sizes: Sequence[dict[str, Shape]]) -> Iterator[Case]:
-        cases = self._cases
-        return itertools.chain(cases, cases.between(self._special_sizes), cases.at_sizes(sizes))
+        every = planned(self._cases, (), self._context)
+        return next((case for case in every if output.worst_sample in case.rows), worst)
 
     def _corner_name(self, kind: _Kind) -> str | None:
         corners = (each for each in self._cases.profiles.corners() if each.profile == kind[0])

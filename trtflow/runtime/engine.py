@@ -1,7 +1,7 @@
 """Calling a TensorRT engine."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -86,7 +86,7 @@ class TensorRTEngine(LoadedEngine):
         }
         self._general_lanes = Lanes(_LANES, options.max_queue)
         # The pool must not keep this object alive, or an engine that is dropped would never close.
-        choose, background = weakref.WeakMethod(self._plan_profile), Background(device)
+        choose, background = weakref.WeakMethod(self.plan_profile), Background(device)
         self._pool = Pool(
             partial(Slot, native, device),
             [profile.is_one_shape for profile in native.profiles],
@@ -104,7 +104,7 @@ class TensorRTEngine(LoadedEngine):
     def _opt(self, profile: Profile) -> Shapes:
         return tuple(profile[each.name].opt for each in self.inputs)
 
-    def _plan_profile(self, shapes: Shapes, asked: int | None) -> int:
+    def plan_profile(self, shapes: Shapes, asked: int | None) -> int:
         if asked is None and shapes in self._size_profiles:
             return self._size_profiles[shapes]
         return self.profile_for(shapes, asked)
@@ -185,35 +185,21 @@ class TensorRTEngine(LoadedEngine):
         usual = map(self._opt, self.profiles)
         return [*self._sizes.shapes, *(each for each in usual if not self._sizes.fit(each))]
 
-    def compile(self, shapes: Shapes) -> None:
-        with self._device:
-            self._pool.dedicate(shapes, None, insist=False)
-
-    def compile_in_range(self, shapes: Shapes, profile: int, *, specialize: bool) -> None:
-        """The general kernels for these shapes; with `specialize`, also their own."""
-        for own in (False, True) if specialize else (False,):
-            with (
-                self._device,
-                closing(Slot(self.native, self._device, profile, specialize=own)) as slot,
-            ):
-                slot.bind(shapes)
-                slot.rehearse()
-
     def kernels(self) -> bytes | None:
         """Those that it has compiled or been given."""
         with self._device:
             return self.native.kernels()
 
-    def add_kernels(self, kernels: bytes | None) -> None:
-        if kernels:
-            with self._device:
+    def add_kernels(self, every: Iterable[bytes]) -> None:
+        with self._device:
+            for kernels in filter(None, every):
                 self.native.load_kernels(kernels)
 
     def prepare(self, callers: int = _SLOTS_A_SIZE) -> None:
         """Make slots for the usual shapes, and save any kernels that this compiled."""
-        for shapes in self.usual_shapes:
-            self.compile(shapes)
         with self._device:
+            for shapes in self.usual_shapes:
+                self._pool.dedicate(shapes, None, insist=False)
             for shapes in self._sizes.shapes:
                 self._pool.dedicate(shapes, None, callers, insist=False)
             for index, profile in enumerate(self.profiles):
@@ -240,7 +226,7 @@ class TensorRTEngine(LoadedEngine):
     ) -> list[Layer]:
         """Each layer's median time on host arrays, measured outside a CUDA graph."""
         call = self._call(inputs, profile, None)
-        index = self._plan_profile(call.padded_shapes, profile)
+        index = self.plan_profile(call.padded_shapes, profile)
         with self._device, closing(Slot(self.native, self._device, index, specialize=True)) as slot:
             slot.bind(call.padded_shapes)
             if call.fit:

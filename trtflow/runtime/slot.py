@@ -57,15 +57,13 @@ class Slot:
     def __init__(
         self, engine: NativeEngine, device: cuda.Device, profile: int, *, specialize: bool
     ) -> None:
-        self.profile, self.is_specialized, self._device = profile, specialize, device
+        self.is_specialized, self._device = specialize, device
         self._inputs = [each for each in engine.bindings if each.mode == "input"]
         self._outputs = [each for each in engine.bindings if each.mode == "output"]
         self.context = engine.context("user_managed", specialize=specialize)
         self.stream, self._done = cuda.Stream(), cuda.Event()
         self._engine = engine
-        with engine.first_time(("profile", profile, specialize)):
-            self.context.set_profile(profile, self.stream.handle)
-        self.stream.synchronize()
+        self.use_profile(profile)
         self._scratch, self._in, self._out = cuda.Memory(), cuda.Memory(), cuda.Memory()
         self._staging, self._landing = cuda.Pinned(), cuda.Pinned()
         self._grown: dict[str, cuda.Memory] = {}  # outputs whose size depends on the data
@@ -83,6 +81,13 @@ class Slot:
     @property
     def device_bytes(self) -> int:
         return self._scratch.size + self._in.size + self._out.size
+
+    def use_profile(self, profile: int) -> None:
+        """Bind it afterwards."""
+        self.profile = profile
+        with self._engine.first_time(("profile", profile, self.is_specialized)):
+            self.context.set_profile(profile, self.stream.handle)
+        self.stream.synchronize()
 
     def bind(self, shapes: Shapes) -> None:
         self._wait()

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from trtflow.artifacts import Library, Manifest
 from trtflow.backends.tensorrt import library, packages
-from trtflow.flow.digest import digest
 from trtflow.runtime.base import LoadedEngine, LoadOptions
 from trtflow.system import gpu
 from trtflow.system.errors import TrtflowError, listed
@@ -51,8 +50,11 @@ def _load_plan(
         native, saved = NativeEngine(api, plan, manifest, found), None
         if (cache := options.kernel_cache) is not False:
             home = kernels.default_folder() if cache is True else Path(cache)
-            content = (own.sha256, own.kernels) if own else hashlib.sha256(plan).hexdigest()
-            saved = kernels.KernelFile(native, home, digest((content, found)), options.kernels)
+            if own:
+                file = kernels.engine_file(home, own, found)
+            else:
+                file = kernels.file_for(home, (hashlib.sha256(plan).hexdigest(), found))
+            saved = kernels.KernelFile(native, file, options.kernels)
         elif options.kernels:
             native.load_kernels(options.kernels)
     if options.max_memory is None:

@@ -113,10 +113,14 @@ class Cases:
                 for shapes in shapes_with_size(profile, self.inputs, size):
                     corner = Corner(index, spell_shapes(shapes), shapes)
                     yield replace(self._borrowed(corner), optional=True)
-            for pair in shapes_between(profile, self.inputs, self._stream):
-                free, tame = (Corner(index, spell_shapes(shapes), shapes) for shapes in pair)
+            for free, tame in self.drawn_between(index):
                 fallback = self._borrowed(tame) if tame != free else None
                 yield replace(self._borrowed(free), optional=True, fallback=fallback)
+
+    def drawn_between(self, profile: int) -> Iterator[list[Corner]]:
+        """The pairs of `shapes_between`."""
+        for pair in shapes_between(self.profiles[profile], self.inputs, self._stream):
+            yield [Corner(profile, spell_shapes(shapes), shapes) for shapes in pair]
 
     def at_sizes(self, sizes: Sequence[dict[str, Shape]]) -> Iterator[Case]:
         """A call at each padded size, but for the corners, which have theirs."""

@@ -9,16 +9,18 @@ from pydantic import AfterValidator, Field
 
 from trtflow import backends
 from trtflow.artifacts import (
+    Batching,
     Context,
     Detector,
     Engine,
     Manifest,
     Model,
     Network,
+    Profiles,
     Settings,
     Validation,
 )
-from trtflow.flow.stage import prechecked
+from trtflow.flow.stage import prechecked, with_head_start
 from trtflow.graph.cached import content_hash, versions
 from trtflow.measure.budget import (
     ACCURACY,
@@ -47,6 +49,26 @@ _LARGE_DROP = 0.1
 MetricName = Annotated[str, AfterValidator(lambda name: metric_function(name) and name)]
 
 
+def _compute_references(
+    model: Model,
+    network: Network,
+    profiles: Profiles,
+    settings: Settings,
+    context: Context,
+    batching: Batching | None,
+) -> Iterator[None]:
+    from trtflow.measure.checking import compute_references
+    from trtflow.samples.cases import cases_for
+
+    calibrated = bool(network.conversion and network.conversion.calibrated)
+    cases = cases_for(
+        model, network.inputs, profiles, settings.sampling, context, calibrated=calibrated
+    )
+    on_gpu = backends.create(settings.backend, settings.machine).device
+    yield from compute_references(cases, batching.sizes if batching and on_gpu else (), context)
+
+
+@with_head_start(_compute_references)
 @prechecked(
     check_budget, check_outputs, check_every_output_has_a_budget, check_memory, check_labels
 )

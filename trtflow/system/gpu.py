@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+import threading
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,6 +56,13 @@ def require(index: int, purpose: str) -> Gpu:
 
 def all_gpus() -> tuple[Gpu, ...]:
     return _assumed[0] if _assumed else _discover()
+
+
+def start() -> None:
+    """Start CUDA beside this thread. That takes a fifth of a second, which `all_gpus` then saves."""
+    with suppress(OSError):
+        if not _assumed:
+            threading.Thread(target=ctypes.CDLL(_DRIVER).cuInit, args=[0]).start()
 
 
 def assume(gpus: tuple[Gpu, ...]) -> None:

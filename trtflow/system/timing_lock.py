@@ -46,6 +46,9 @@ class TimingLock:
             self._drop(lock)
         return True
 
+    def count_working(self) -> int:
+        return len(list(self._folder.glob(f"{self._name}.*.busy")))
+
     def _start_work(self) -> None:
         while self._busy is None:
             self._all_free("waiting", wait=True)

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
@@ -50,8 +50,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
-            # As NumPy is imported, each of its threads would spin for a while, in every worker.
-            env={"OPENBLAS_THREAD_TIMEOUT": "4"} | os.environ | variables,
+            env=os.environ | variables,
             start_new_session=True,  # Ctrl-C is for the parent, which decides what stops
         )
         self._messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
@@ -73,19 +72,24 @@ class Worker:
             pickle.dump((target, arguments, secrets.vault), self._process.stdin)
             self._process.stdin.flush()
 
-    def call(
+    def call(self, target: str, *arguments: object, **waiting: Any) -> Any:
+        self.send(target, *arguments)
+        return self.wait(**waiting)
+
+    def wait(
         self,
-        target: str,
-        *arguments: object,
         progress: Callable[[str], None] = lambda text: None,
         timeout: float | None = None,
+        meanwhile: Iterator[None] | None = None,
     ) -> Any:
-        self.send(target, *arguments)
+        """For the last call that was sent. `meanwhile` takes a step whenever there is no news."""
         timer = threading.Timer(timeout or 0, self._messages.put, [("late", None)])
         if timeout:
             timer.start()
         try:
             while self._unanswered:
+                while meanwhile and self._messages.empty() and next(meanwhile, "done") != "done":
+                    pass
                 kind, value = self._messages.get()
                 if kind == "progress":
                     progress(value)
@@ -159,9 +163,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def collect_garbage_rarely() -> None:
-    """For a process of our own. Imports and graphs make many objects, and hardly any garbage."""
-    gc.set_threshold(100_000)
+def set_up_own_process() -> None:
+    """For the command line and workers, where no program of the user's has its own wishes."""
+    gc.set_threshold(100_000)  # imports and graphs make many objects, and hardly any garbage
+    # As NumPy is imported, each of its threads would spin for a while.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 
 def forget_after_fork(forget: Callable[[], None]) -> None:
@@ -184,7 +190,7 @@ def _reply(kind: str, value: object) -> None:
 
 def serve() -> None:
     global _replies
-    collect_garbage_rarely()
+    set_up_own_process()
     _replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()

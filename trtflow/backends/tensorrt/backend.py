@@ -15,6 +15,7 @@ from trtflow.backends.tensorrt import dla, library, packages
 from trtflow.config.precisions import FP16, PRECISIONS, precision_named
 from trtflow.flow.digest import digest
 from trtflow.graph.cached import facts_of
+from trtflow.graph.importing import import_onnx_ir
 from trtflow.system import files, gpu
 from trtflow.system.errors import TrtflowError
 from trtflow.system.worker import Crashed, Worker, forget_after_fork
@@ -110,6 +111,9 @@ class TensorRT(Backend):
         device = self._gpu(BuildOptions())
         facts = facts_of(path, context)
         parsed = self._call("parser.describe", context, None, device, path, facts)
+        if self.library.name == "rtx" and "Conv" in facts.operators:  # for mending a race
+            for worker in spare:
+                worker.send(f"{import_onnx_ir.__module__}.import_onnx_ir")
         return parsed[0], parsed[1]
 
     @property
@@ -191,6 +195,7 @@ class TensorRT(Backend):
                     *arguments,
                     progress=context.progress,
                     timeout=timeout,
+                    meanwhile=context.spare_work,
                 )
             except TrtflowError as error:
                 files.write_text(log, worker.output())

@@ -11,11 +11,13 @@ from trtflow.backends.tensorrt import dla, timing_cache
 from trtflow.backends.tensorrt.library import Api, tidy
 from trtflow.backends.tensorrt.parser import Parsed, all_refusals, start
 from trtflow.backends.tensorrt.races import can_race, racing_kernels
+from trtflow.graph.importing import import_onnx_ir
 from trtflow.system import worker
 from trtflow.system.errors import OutOfResources, TrtflowError, lacks_memory
 from trtflow.system.gpu import Gpu
 
 _MOST_REBUILDS = 8  # unfusing changes the order of the kernels, which can show new races
+_MOST_THREADS = 16  # as many as were measured to gain
 _FLAGS = {
     "tf32": "TF32",
     "sparsity": "SPARSE_WEIGHTS",
@@ -50,6 +52,7 @@ def build(
             break
         if not (kernels := racing_kernels(target.read_bytes())):
             break
+        import_onnx_ir()
         import onnx_ir
 
         from trtflow.graph import io, unfusing
@@ -81,6 +84,8 @@ def _build(
     parsed = Parsed(api, path, content, for_dla=options.dla_core is not None)
     if not parsed.ok:
         return all_refusals(api, path, parsed)
+    if api.is_rtx:
+        parsed.builder.max_threads = min(worker.cores(), _MOST_THREADS)
     config = parsed.builder.create_builder_config()
     settings = _configure(api, config, options)
     packed = []

@@ -42,6 +42,7 @@ class NativeEngine:
         if engine is None:
             raise api.failure(f"{api.library} can't load this engine")
         self._kernels = api.kernel_cache(engine)
+        self.was_given_kernels = False
         self.lock = api.engine_lock()
         self._compiled: set[Hashable] = set()
         self.compiling = threading.Event()
@@ -109,8 +110,15 @@ class NativeEngine:
 
     def load_kernels(self, saved: bytes) -> None:
         """Adds to those that it has. Those of another GPU or driver are refused, and compiled anew."""
-        if self._kernels is not None and not self._kernels.deserialize(saved):
+        if self._kernels is not None and self._kernels.deserialize(saved):
+            self.was_given_kernels = True
+        else:
             self.api.errors()
+
+    def forget_kernels(self) -> None:
+        """Empty its cache. Contexts keep the kernels that they have."""
+        if self._kernels is not None:
+            self._kernels.reset()
 
     def kernels(self) -> bytes | None:
         with self.lock:
