@@ -43,4 +43,4 @@ def commands(title, every, at_once=1, **variables):
     start, used = time.perf_counter(), cpu()
     with ThreadPoolExecutor(at_once) as pool:
         list(pool.map(run, every))
-    print(f"{title}: {time.perf_counter() - start:.1f} s, {cpu() - used:.0f} s of CPU", flush=True)
+    print(f"{title}: {time.perf_counter() - start:.2f} s, {cpu() - used:.0f} s of CPU", flush=True)
