@@ -123,8 +123,9 @@ def test_an_encrypted_engines_kernels_are_not_left_in_the_cache(monkeypatch):
 def test_variants_that_work_at_once_share_the_cores(monkeypatch, work):
     monkeypatch.setattr(precompiling, "cores", lambda: 16)
     monkeypatch.setattr(precompiling, "_BYTES_A_WORKER", 1)
-    mine, other, sizes = TimingLock(str(work)), TimingLock(str(work)), (2**22, 2**31)
+    mine, other, sizes = TimingLock(str(work)), TimingLock(str(work)), (2**22, 0, 2**31)
     assert precompiling.most_workers(*sizes, None) == 15
+    assert precompiling.most_workers(2**22, 2**27, 2**31, None) == 3
     with mine.working():
         with other.working():
             assert precompiling.most_workers(*sizes, mine) == 7

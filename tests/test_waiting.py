@@ -1,9 +1,11 @@
 """What shortens the wait for an engine: work that is done ahead, once, or not at all."""
 
+import gc
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pytest
 
 import graphs
 import trtflow
-from conftest import run, statuses
+from conftest import QUICK, run, statuses
 from trtflow.flow.cache import Cache
 from trtflow.flow.hooks import Hook
 from trtflow.measure import checking, independence
@@ -73,6 +75,35 @@ def test_other_work_ends_with_the_workers_answer_or_its_time():
             worker.call("time.sleep", 60, meanwhile=endless(), timeout=0.1)
 
 
+def test_an_answer_in_time_counts_however_long_the_other_work_takes():
+    def one_long_step():
+        yield time.sleep(0.6)
+
+    with Worker() as worker:
+        worker.call("math.sqrt", 1)
+        worker.call("time.sleep", 0.05, meanwhile=one_long_step(), timeout=0.4)
+        assert worker.call("math.sqrt", 4, timeout=30) == 2
+
+
+@pytest.mark.usefixtures("patient_builder")
+def test_the_reference_is_released_with_validation(monkeypatch):
+    made, make = weakref.WeakSet(), Reference.__init__
+    monkeypatch.setattr(Reference, "__init__", lambda *call: made.add(call[0]) or make(*call))
+    alive = {}
+
+    class Count(Hook):
+        def stage_started(self, name):
+            gc.collect()
+            alive[name] = len(made)
+
+    trtflow.run(
+        [graphs.dense(), "+dims.batch=8", "tracking.enabled=false", *QUICK],
+        quiet=True,
+        hooks=[Count()],
+    )
+    assert (alive["validate"], alive["benchmark"]) == (1, 0)
+
+
 def test_ranges_with_the_same_sizes_share_their_proof(monkeypatch):
     proofs, rows = [], independence._Tests.rows
     monkeypatch.setattr(
@@ -114,5 +145,6 @@ def test_a_variants_worker_imports_no_hydra():
 
 def test_describing_a_model_does_not_start_cuda(monkeypatch):
     monkeypatch.setattr(gpu, "all_gpus", lambda: pytest.fail("it asked for the GPUs"))
+    monkeypatch.setattr(gpu, "start", lambda: pytest.fail("it started CUDA"))
     result = run("pipeline=inspect", graphs.dense())
     assert result.description.inputs and Path(result.folder, "result.json").exists()

@@ -17,7 +17,7 @@ def preload(settings: Settings, stages: Sequence[Stage]) -> None:
     given = {kind for stage in stages for kind in stage.gives}
     with suppress(TrtflowError):  # the stage that needs it says what is wrong
         backend = backends.create(settings.backend, settings.machine)
-        if backend.uses_gpu:
+        if backend.uses_gpu and given & {Plan, Validation, Benchmark}:
             gpu.start()
         if Plan in given:
             backend.start()

@@ -4,6 +4,7 @@ An entry is a folder that appears by one rename: a value, the files it points to
 checksums. A run gets hard links to those files, so pruning never takes one from under it.
 """
 
+import hashlib
 import io
 import json
 import os
@@ -95,7 +96,8 @@ class Cache:
 
     def _read(self, entry: Path, given: Sequence[object]) -> Any:
         checksums = json.loads((entry / _CHECKSUMS).read_bytes())
-        if sha256(entry / _VALUE) != checksums[_VALUE]:
+        pickled = (entry / _VALUE).read_bytes()
+        if hashlib.sha256(pickled).hexdigest() != checksums[_VALUE]:
             raise ValueError("damaged value")
         del checksums[_VALUE]
         folder = self.new_folder() if checksums else self.scratch
@@ -109,7 +111,7 @@ class Cache:
             def persistent_load(self, name: str | int) -> object:
                 return given[name] if isinstance(name, int) else folder / name
 
-        return Reader(io.BytesIO((entry / _VALUE).read_bytes())).load()
+        return Reader(io.BytesIO(pickled)).load()
 
     def _write(self, entry: Path, value: object, folder: Path, given: Sequence[object]) -> None:
         scratch = self.scratch

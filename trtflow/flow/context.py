@@ -93,6 +93,10 @@ class Context:
             self._memory[key] = make()
         return self._memory[key]
 
+    def take(self, key: object, make: Callable[[], T]) -> T:
+        """As `once`, for its last use: the run no longer holds it."""
+        return self._memory.pop(key) if key in self._memory else make()
+
     def forget(self) -> None:
         """As the run ends. What it holds refers back to it, and would wait for the garbage collector."""
         self._memory.clear()

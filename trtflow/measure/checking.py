@@ -37,7 +37,8 @@ def check(
     evidence: Evidence | None = None,
 ) -> Validation:
     """Raises unless it passes. `graph` stands in, on the CPU, for an engine that can't run here."""
-    manifest, reference = engine.manifest, _reference(model, context)
+    manifest = engine.manifest
+    reference = context.take((Reference, model.sha256), lambda: Reference(model, context))
     device, machine = backend.device, backend.machine
     cases = cases_for(
         model,
@@ -109,10 +110,6 @@ def check(
     return validation
 
 
-def _reference(model: Model, context: Context) -> Reference:
-    return context.once(("reference", model.sha256), lambda: Reference(model, context))
-
-
 def compute_references(
     cases: Cases, sizes: Sequence[dict[str, Shape]], context: Context
 ) -> Iterator[None]:
@@ -120,8 +117,9 @@ def compute_references(
     model = cases.model
     size = sum(file.stat().st_size for file in model.files)
     if context.cache.enabled and psutil.virtual_memory().available > _COPIES * size:
+        reference = context.once((Reference, model.sha256), lambda: Reference(model, context))
         for case in planned(cases, sizes, context):
-            _reference(model, context)(case)
+            reference(case)
             yield
 
 

@@ -26,7 +26,7 @@ from trtflow.system.timing_lock import TimingLock
 from trtflow.system.worker import Worker, cores
 
 _FEWEST_BYTES = 2**22  # a smaller plan compiles in less time than a worker takes to start
-_BYTES_A_WORKER = 2**31  # on the host and on the GPU, besides the plan
+_BYTES_A_WORKER = 2**31  # on the host and on the GPU, besides the plan and its activations
 
 
 class Compiled(NamedTuple):
@@ -92,7 +92,9 @@ def compile_kernels(
 
         # Only workers take the shapes between the corners: the model may refuse one, and fault.
         theirs = [*between, *reversed(corners), *reversed(usual)]
-        most = most_workers(engine.bytes, device.memory, context.timing_lock)
+        most = most_workers(
+            engine.bytes, loaded.native.activation_bytes, device.memory, context.timing_lock
+        )
         with _workers(most, engine.path, machine, first, theirs) as has_workers:
             compiler = Compiler(loaded, first)
             compiler.take_free([*usual, *corners] if has_workers else usual)
@@ -131,10 +133,13 @@ def _workers(
             worker.kill()  # each takes half a second to end, which they now do together
 
 
-def most_workers(plan_bytes: int, gpu_bytes: int, sweep: TimingLock | None) -> int:
+def most_workers(
+    plan_bytes: int, activation_bytes: int, gpu_bytes: int, sweep: TimingLock | None
+) -> int:
     """The variants of a sweep that are at work share the cores and the memory evenly."""
     if plan_bytes < _FEWEST_BYTES:
         return 0
     variants = max(sweep.count_working(), 1) if sweep else 1
     memory = min(gpu_bytes, psutil.virtual_memory().available) // 2 // variants
-    return max(min(cores() // variants - 1, memory // (_BYTES_A_WORKER + 2 * plan_bytes)), 0)
+    each = _BYTES_A_WORKER + 2 * (plan_bytes + activation_bytes)  # a corner takes two contexts
+    return max(min(cores() // variants - 1, memory // each), 0)

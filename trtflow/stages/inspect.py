@@ -1,4 +1,3 @@
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from trtflow.records.manifest import find_engine, open_engine, read_manifest
 from trtflow.sources import lookup
 from trtflow.sources.models import find_model
 from trtflow.stages.parse import parse
-from trtflow.system.errors import Rejected, TrtflowError, listed
+from trtflow.system.errors import Rejected, listed
 
 
 def inspect(settings: Settings, context: Context) -> Description:
@@ -48,8 +47,7 @@ def inspect(settings: Settings, context: Context) -> Description:
 
 def _model(settings: Settings, context: Context) -> Description:
     # TensorRT loads in its worker while this process reads the graph.
-    with suppress(TrtflowError):  # the parser says what is wrong
-        backends.create(settings.backend, settings.machine).start()
+    context.on_first_miss = backends.create(settings.backend, settings.machine).start
     model = find_model(settings.model, settings.sourcing, context)
     found = facts_of(model.path, context)
     facts = {

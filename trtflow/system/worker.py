@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -83,25 +84,29 @@ class Worker:
         meanwhile: Iterator[None] | None = None,
     ) -> Any:
         """For the last call that was sent. `meanwhile` takes a step whenever there is no news."""
-        timer = threading.Timer(timeout or 0, self._messages.put, [("late", None)])
-        if timeout:
-            timer.start()
-        try:
-            while self._unanswered:
-                while meanwhile and self._messages.empty() and next(meanwhile, "done") != "done":
-                    pass
-                kind, value = self._messages.get()
-                if kind == "progress":
-                    progress(value)
-                elif kind in ("late", "crashed"):
-                    raise self._post_mortem(timeout if kind == "late" else None)
-                else:
-                    self._unanswered -= 1
-        finally:
-            timer.cancel()
+        deadline = time.monotonic() + timeout if timeout else None
+        while self._unanswered:
+            kind, value = self._next_message(deadline, meanwhile or iter(()))
+            if kind == "progress":
+                progress(value)
+            elif kind in ("late", "crashed"):
+                raise self._post_mortem(timeout if kind == "late" else None)
+            else:
+                self._unanswered -= 1
         if kind == "raised":
             raise value
         return value
+
+    def _next_message(self, deadline: float | None, meanwhile: Iterator[None]) -> tuple[str, Any]:
+        def time_left() -> float | None:
+            return None if deadline is None else max(deadline - time.monotonic(), 0)
+
+        while self._messages.empty() and time_left() != 0 and next(meanwhile, "done") != "done":
+            pass
+        try:
+            return self._messages.get(timeout=time_left())
+        except queue.Empty:
+            return "late", None
 
     def _post_mortem(self, timeout: float | None) -> Crashed:
         if timeout:

@@ -195,7 +195,8 @@ class TensorRT(Backend):
                     *arguments,
                     progress=context.progress,
                     timeout=timeout,
-                    meanwhile=context.spare_work,
+                    # A builder with a GPU may be timing kernels.
+                    meanwhile=None if arguments[0] else context.spare_work,
                 )
             except TrtflowError as error:
                 files.write_text(log, worker.output())

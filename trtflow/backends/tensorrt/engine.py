@@ -95,6 +95,11 @@ class NativeEngine:
             ranges.append(Range(self.as_in_model(each).name, low, opt, high, each.is_shape_tensor))
         return Profile(tuple(ranges))
 
+    @property
+    def activation_bytes(self) -> int:
+        """The most that a context needs, at any shape."""
+        return int(self._engine.device_memory_size_v2)
+
     def serialize(self) -> bytes:
         plan = self._engine.serialize()
         if plan is None:
