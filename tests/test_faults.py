@@ -17,6 +17,7 @@ from conftest import QUICK, RIGHT, cli, free_port, mlflow_server, run, statuses
 from trtflow.records.manifest import open_engine
 from trtflow.records.result import Result
 from trtflow.runtime import cuda
+from trtflow.system.worker import Worker
 
 MOUNTS = (
     shutil.which("unshare")
@@ -178,3 +179,13 @@ def test_kernels_that_never_compile_are_a_failed_stage(operator):
         assert "did not finish in 20 s" in done.stderr and "has GRU" in done.stderr
     else:
         assert "verified: fp32" in done.stdout and done.returncode == 0
+
+
+def test_a_worker_follows_its_caller_out_of_a_deleted_folder(work, monkeypatch):
+    (work / "gone").mkdir()
+    monkeypatch.chdir(work / "gone")
+    with Worker() as worker:
+        worker.call("os.getcwd")
+        monkeypatch.chdir(work)
+        (work / "gone").rmdir()
+        assert worker.call("os.getcwd") == str(work)

@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 
 import graphs
 import trtflow
-from conftest import HAS_GPU, QUICK, refused, run
+from conftest import HAS_GPU, QUICK, refused, run, statuses
 from graphs import noise
 from trtflow.artifacts import Description
 from trtflow.records.manifest import open_engine
@@ -62,6 +62,7 @@ def test_winner_its_yaml_its_children_and_resuming(server):
         if name in trials and t.started != trials[name].started
     ]
     assert redone == [list(trials)[1]] and resumed.mlflow.run_id == result.mlflow.run_id
+    assert statuses(resumed)["tune"] == "done"  # its timings never come from the cache
     assert run("pipeline=reproduce", f"run={result.folder}").status == "verified"
 
 

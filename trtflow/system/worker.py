@@ -42,7 +42,7 @@ class Stopped(Crashed, OutOfResources):
 
 
 class Worker:
-    """Runs `module.function` targets one at a time. It never outlives its parent."""
+    """Runs `module.function` targets one at a time, in its parent's working folder. It never outlives its parent."""
 
     def __init__(self, **variables: str) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
@@ -69,8 +69,11 @@ class Worker:
         """Start a call and don't wait for it; what it returns or raises is dropped."""
         assert self._process.stdin
         self._unanswered += 1
+        folder = None
+        with suppress(OSError):  # it may have been deleted
+            folder = Path.cwd()
         with suppress(OSError):  # a dead worker is reported by the next `call`
-            pickle.dump((target, arguments, secrets.vault), self._process.stdin)
+            pickle.dump((target, arguments, secrets.vault, folder), self._process.stdin)
             self._process.stdin.flush()
 
     def call(self, target: str, *arguments: object, **waiting: Any) -> Any:
@@ -201,7 +204,9 @@ def serve() -> None:
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_watch_parent, args=[requests], daemon=True).start()
     while True:
-        target, arguments, vault = requests.get()
+        target, arguments, vault, folder = requests.get()
+        with suppress(OSError):
+            os.chdir(folder or ".")
         secrets.vault.update(vault)
         module, _, name = target.rpartition(".")
         try:

@@ -132,7 +132,7 @@ def tune(
     asked = summary.question(model, configs.budget, objective)
     context.on_finish.append(lambda: summary.write_report(trials, winner, asked))
     try:
-        search.run(chosen, one_shapes)
+        context.uncached(lambda _: search.run(chosen, one_shapes))
         judges = (search, trials, objective, model, sampling, settings.machine, context)
         while not (winner := outcome.choose(*judges)):
             if not search.go_on():
