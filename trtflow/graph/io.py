@@ -11,6 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
+from trtflow.graph import inline_weights
 from trtflow.graph.repairs import graphs_in, repair
 from trtflow.graph.weights import refuse_lfs_pointer, weights_file
 from trtflow.system.errors import TrtflowError
@@ -19,14 +20,14 @@ _INLINE_LIMIT = 2**29  # protobuf stops at 2 GiB, and needs two more copies to w
 
 
 def read_proto(path: Path) -> onnx.ModelProto:
-    """The file as it is, without external weights; unnamed nodes get TensorRT's names for them."""
+    """The file as it is, without large or external weights; unnamed nodes get TensorRT's names for them."""
     return _named(_parsed(path))
 
 
 def _parsed(path: Path) -> onnx.ModelProto:
     refuse_lfs_pointer(path)
     try:
-        proto = onnx.load_model_from_string(path.read_bytes())
+        proto = inline_weights.parse(path)
     except DecodeError:
         proto = onnx.ModelProto()
     if path.suffix == ".ort" and not proto.graph.output:
@@ -71,7 +72,7 @@ def read_with_faults(path: Path) -> tuple[ir.Model, list[str]]:
     """`read`, and what had to be repaired."""
     proto = _parsed(path)
     faults = repair(proto)
-    return _normalized(ir.from_proto(_named(proto))), faults
+    return _normalized(inline_weights.attach(ir.from_proto(_named(proto)), path)), faults
 
 
 def _normalized(model: ir.Model) -> ir.Model:
