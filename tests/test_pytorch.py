@@ -100,6 +100,7 @@ def test_a_sentence_embedder_and_a_file_of_sentences(transformers, made_store, m
         assert checked.status == "verified" and checked.model.uri == str(work / "embedder")
 
 
+@pytest.mark.slow
 def test_pairs_are_tokenized_as_the_tokenizer_would(transformers, in_this_process):
     labels = {0: "no", 1: "also", 2: "yes"}
     _, tokenizer = bert(transformers, "BertForSequenceClassification", id2label=labels)
@@ -210,6 +211,7 @@ def test_sounds_at_any_rate_for_an_encoder(transformers, in_this_process):
     assert "c.wav is damaged" in refused("model=whisper", "data=sounds", "+dims.batch=2")
 
 
+@pytest.mark.slow
 def test_no_code_runs_and_nothing_is_unpickled_unasked(transformers, in_this_process, work):
     model, _ = bert(transformers)
     words = ["model=bert", "pipeline=inspect"]

@@ -1,6 +1,5 @@
 """What shortens the wait for an engine: work that is done ahead, once, or not at all."""
 
-import gc
 import subprocess
 import sys
 import threading
@@ -93,7 +92,6 @@ def test_the_reference_is_released_with_validation(monkeypatch):
 
     class Count(Hook):
         def stage_started(self, name):
-            gc.collect()
             alive[name] = len(made)
 
     trtflow.run(
