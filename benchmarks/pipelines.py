@@ -4,6 +4,7 @@
 
 Each model has one input, `x`, of 3x224x224 images, and is built in fp32 for a batch of 1. A pipeline
 that builds starts from an empty folder. Without a GPU, those that need one use ONNX Runtime.
+single.py times `inspect`.
 """
 
 import sys
@@ -29,8 +30,6 @@ def main(work, model):
 
     print(model.name)
     built = [f"model={model}", "+dims.batch=1"]
-    ours("inspect", "pipeline=inspect", built[0], folder="inspect")
-    peer("inspect", "model", model)
     ours("build", "pipeline=build", *built, folder="build")
     peer("convert", model, "--convert-to=trt", "-o", work / "peer.engine", *SHAPES)
     built += [] if gpu.all_gpus() else ["backend=onnxruntime"]

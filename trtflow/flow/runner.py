@@ -51,7 +51,7 @@ def run_prechecks(checks: Iterable[Stage], artifacts: Mapping[type, Any]) -> lis
     waiting = []
     for check in checks:
         if all(need.kind in artifacts for need in check.takes):
-            check.function(*(artifacts[need.kind] for need in check.takes), **check.settings)
+            check.function(*check.arguments(artifacts), **check.settings)
         else:
             waiting.append(check)
     return waiting
@@ -89,18 +89,15 @@ def run_stages(stages: Pipeline, context: Context, given: Iterable[object]) -> O
 
 def _head_starts(stages: Iterable[Stage], artifacts: Mapping[type, Any]) -> Iterator[None]:
     for work in (stage.head_start for stage in stages):
-        if work and work.can_run_on(artifacts):
+        if work and not work.lacks(artifacts):
             with suppress(Exception):  # its stage meets the same fault, and reports it
-                yield from work.function(
-                    *(artifacts.get(need.kind) for need in work.takes), **work.settings
-                )
+                yield from work.function(*work.arguments(artifacts), **work.settings)
 
 
 def _run(stage: Stage, context: Context, artifacts: dict[type, Any]) -> None:
-    for need in stage.takes:
-        if need.kind not in artifacts and not need.optional:
-            raise Skipped(f"this run has no {need.kind.__name__}")
-    taken = [artifacts.get(need.kind) for need in stage.takes]
+    if lacking := stage.lacks(artifacts):
+        raise Skipped(f"this run has no {lacking.__name__}")
+    taken = stage.arguments(artifacts)
     if Revision in artifacts and stage.name in artifacts[Revision].settings:
         stage = replace(
             stage,

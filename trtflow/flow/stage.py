@@ -52,8 +52,13 @@ class Stage:
         is_cached = config.get("cache") is True
         return cls(name, function, takes, gives, settings, is_cached, prechecks, head_start)
 
-    def can_run_on(self, artifacts: Mapping[type, Any]) -> bool:
-        return all(need.kind in artifacts or need.optional for need in self.takes)
+    def lacks(self, artifacts: Mapping[type, Any]) -> type | None:
+        """The first artifact that it can't do without, and that is not among these."""
+        required = (need.kind for need in self.takes if not need.optional)
+        return next((kind for kind in required if kind not in artifacts), None)
+
+    def arguments(self, artifacts: Mapping[type, Any]) -> list[Any]:
+        return [artifacts.get(need.kind) for need in self.takes]
 
 
 def prechecked(*checks: Callable[..., None]) -> Callable[[F], F]:

@@ -167,9 +167,8 @@ class TensorRT(Backend):
     ) -> Plan:
         if options.dla_core is not None:
             dla.require_one_shape(profiles)
-        if options.timing_cache:  # the worker may be in another folder
-            options = replace(options, timing_cache=options.timing_cache.absolute())
-        elif self.library.name == "standard" and (folder_to_share := self.machine.kernel_cache):
+        folder_to_share = self.machine.kernel_cache
+        if self.library.name == "standard" and folder_to_share and not options.timing_cache:
             name = digest((self.library, self._gpu(options)))[:16]
             options = replace(options, timing_cache=folder_to_share / f"{name}.timings")
         arguments = (self._gpu(options), path, profiles, options, folder / self.file_name)
