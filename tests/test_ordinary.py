@@ -22,7 +22,7 @@ from trtflow.graph.survey import survey
 from trtflow.precision import policy, ranges
 from trtflow.samples import synthetic
 from trtflow.samples.borrowing import borrow
-from trtflow.system import files
+from trtflow.system import hashing
 
 CPU = "backend=onnxruntime"
 
@@ -60,7 +60,7 @@ def test_one_graph_with_every_fault_is_built_checked_and_found_again():
         *("y", "state"),
     ]
     on_cpu = run(model, "shapes.opt=x:2x3x8", CPU)
-    assert on_cpu.model.sha256 == files.sha256(Path("m.onnx"))
+    assert on_cpu.model.sha256 == hashing.sha256(Path("m.onnx"))
     assert (
         run("pipeline=verify", f"engine={on_cpu.folder}", "~stages.benchmark").status == "verified"
     )

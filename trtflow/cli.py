@@ -3,8 +3,10 @@
 import gc
 import signal
 import sys
+from pathlib import Path
 
 import trtflow
+from trtflow.system import hashing
 from trtflow.system.errors import TrtflowError
 from trtflow.system.worker import set_up_own_process
 
@@ -36,6 +38,7 @@ def dispatch(words: list[str]) -> None:
     from trtflow.sources.mlflow_worker import mlflow_worker
 
     mlflow_worker.start_early(words)
+    _start_hashing(words)
     arguments = prepare(words)
     if "--version" in arguments.flags:
         print(f"trtflow {trtflow.__version__}")
@@ -52,6 +55,13 @@ def dispatch(words: list[str]) -> None:
             trtflow.run(words)
         except IsSweep:
             _sweep(words)
+
+
+def _start_hashing(words: list[str]) -> None:
+    """Every cache key starts from the model's hash, which is then ready when the imports are."""
+    for model in (word.removeprefix("model=") for word in words if word.startswith("model=")):
+        for weights in ("", ".data", "_data"):  # as exporters name them
+            hashing.start(Path(model + weights))
 
 
 def _sweep(words: list[str]) -> None:

@@ -43,7 +43,7 @@ from trtflow.measure.budget import own_functions
 from trtflow.records.encryption import cipher_for
 from trtflow.records.manifest import settle, to_json
 from trtflow.records.result import EngineFile, Failure, NetworkRecord, Result
-from trtflow.system import files, secrets
+from trtflow.system import files, hashing, secrets
 from trtflow.system.errors import TransientError, TrtflowError, describe
 from trtflow.system.timing_lock import TimingLock
 
@@ -91,7 +91,7 @@ class Job:
         paths = paths_in([self.settings.tensorrt.plugins, named])
         if judge := self.stages.giving(Validation, "metric_decides"):
             paths += filter(None, map(_source_of, own_functions(judge.settings)))
-        return {str(path): files.sha256(path) if path.is_file() else None for path in paths}
+        return {str(path): hashing.sha256(path) if path.is_file() else None for path in paths}
 
 
 def _source_of(function: str) -> Path | None:

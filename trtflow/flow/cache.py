@@ -12,14 +12,15 @@ import pickle
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from filelock import FileLock, Timeout
 
-from trtflow.system.files import files_under, link, sha256
+from trtflow.system import hashing
+from trtflow.system.files import files_under, link
 
 T = TypeVar("T")
 LOOSE = "loose"
@@ -101,10 +102,10 @@ class Cache:
             raise ValueError("damaged value")
         del checksums[_VALUE]
         folder = self.new_folder() if checksums else self.scratch
-        for name, expected in checksums.items():
+        for name in checksums:
             link(entry / name, folder / name)
-            if sha256(folder / name) != expected:
-                raise ValueError("damaged file")
+        if _checksums(folder, checksums) != checksums:
+            raise ValueError("damaged file")
         os.utime(entry)
 
         class Reader(pickle.Unpickler):
@@ -131,11 +132,10 @@ class Cache:
         staged = self.new_folder()
         with (staged / _VALUE).open("wb") as file:
             Writer(file, pickle.HIGHEST_PROTOCOL).dump(value)
-        checksums = {_VALUE: sha256(staged / _VALUE)}
-        for path in files_under(folder):
-            name = path.relative_to(folder).as_posix()
-            link(path, staged / name)
-            checksums[name] = sha256(path)
+        names = [path.relative_to(folder).as_posix() for path in files_under(folder)]
+        for name in names:
+            link(folder / name, staged / name)
+        checksums = _checksums(staged, [_VALUE]) | _checksums(folder, names)
         (staged / _CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
         staged.chmod(entry.parent.stat().st_mode)
         staged.rename(entry)
@@ -154,6 +154,10 @@ class Cache:
         for _, size, entry in sorted(entries):
             if total > self.max_bytes and _remove_unless_locked(entry, entry.with_suffix(".lock")):
                 total -= size
+
+
+def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
+    return dict(zip(names, hashing.of_each(folder / name for name in names), strict=True))
 
 
 def _remove_unless_locked(folder: Path, lock: Path) -> bool:

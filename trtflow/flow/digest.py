@@ -13,7 +13,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from trtflow.system.files import files_under, sha256
+from trtflow.system.files import files_under
+from trtflow.system.hashing import sha256
 
 _IMPORT = re.compile(r"^\s*(?:from\s+(\w+)[\w.]*\s+import|import\s+([\w., ]+))", re.MULTILINE)
 _PLAIN = (str, bytes, int, float, bool, type(None))

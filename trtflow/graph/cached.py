@@ -7,7 +7,7 @@ from trtflow.flow.digest import digest, installed
 from trtflow.graph.facts import Facts
 from trtflow.graph.importing import import_onnx_ir
 from trtflow.graph.weights import weights_file
-from trtflow.system import files
+from trtflow.system import hashing
 
 
 def versions(
@@ -24,14 +24,27 @@ def facts_of(path: Path, context: Context) -> Facts:
 
         return survey(path)
 
-    key = ("facts", files.sha256(path))
+    key = ("facts", hashing.sha256(path))
     return context.once(key, lambda: context.cached((key, versions()), survey))
 
 
 def content_hash(path: Path, context: Context) -> str:
     """The hash of a graph with its external weights; without any, the file's own SHA-256."""
-    weights = [weights_file(path, *each) for each in facts_of(path, context).weights.items()]
-    return digest([path, *weights]) if weights else files.sha256(path)
+
+    def surveyed() -> list[Path]:
+        return [weights_file(path, *each) for each in facts_of(path, context).weights.items()]
+
+    weights = context.once(_weights_key(path), surveyed)
+    return digest([path, *weights]) if weights else hashing.sha256(path)
+
+
+def note_alone(path: Path, context: Context) -> None:
+    """For a graph whose folder holds nothing else but its weights: its hash then needs no survey."""
+    context.once(_weights_key(path), lambda: sorted({*path.parent.iterdir()} - {path}))
+
+
+def _weights_key(path: Path) -> object:
+    return "weights", path, hashing.sha256(path)
 
 
 def standalone(path: Path, context: Context) -> Path:

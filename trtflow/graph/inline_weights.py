@@ -20,7 +20,7 @@ _IN_THE_FILE = "\0"  # as an external tensor's location, which no other file can
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 
 
-def parse(path: Path) -> onnx.ModelProto:
+def parse(path: Path, location: str = _IN_THE_FILE) -> onnx.ModelProto:
     """The large weights look external, until the model that is made of it goes to `attach`."""
     model = onnx.ModelProto()
     with path.open("rb") as file:
@@ -29,16 +29,21 @@ def parse(path: Path) -> onnx.ModelProto:
                 tensor = model.graph.initializer.add()
                 for raw in list(_parse_but_large("raw_data", tensor, file, initializer)):
                     if tensor.data_type in _FLOATS and tensor.data_location != tensor.EXTERNAL:
-                        _leave_in_the_file(tensor, raw)
+                        _leave_in_the_file(tensor, raw, location)
                     else:
                         tensor.raw_data = _read(file, raw)
     return model
 
 
-def _leave_in_the_file(tensor: onnx.TensorProto, raw: range) -> None:
+def as_external(path: Path) -> bytes:
+    """The model, with its own file as the external one that holds its large weights."""
+    return parse(path, path.name).SerializeToString()
+
+
+def _leave_in_the_file(tensor: onnx.TensorProto, raw: range, location: str) -> None:
     tensor.data_location = tensor.EXTERNAL
     del tensor.external_data[:]
-    for key, value in (("location", _IN_THE_FILE), ("offset", raw.start), ("length", len(raw))):
+    for key, value in (("location", location), ("offset", raw.start), ("length", len(raw))):
         tensor.external_data.add(key=key, value=str(value))
 
 

@@ -17,6 +17,7 @@ from trtflow.graph.weights import refuse_lfs_pointer, weights_file
 from trtflow.system.errors import TrtflowError
 
 _INLINE_LIMIT = 2**29  # protobuf stops at 2 GiB, and needs two more copies to write a file
+_SHARDS, _SMALLEST_SHARD = 8, 2**24
 
 
 def read_proto(path: Path) -> onnx.ModelProto:
@@ -116,11 +117,24 @@ def save(model: ir.Model, path: Path, *, external: bool = False) -> Path:
 
     With `external`, any does. That is several times as fast to write, and to read again.
     """
+    return _save(model, path, external=external or _weight_bytes(model) > _INLINE_LIMIT)
+
+
+def save_for_cache(model: ir.Model, path: Path) -> Path:
+    """With its weights in several files, which are hashed side by side."""
+    shard = max(_weight_bytes(model) // _SHARDS, _SMALLEST_SHARD)
+    return _save(model, path, external=True, shard=shard)
+
+
+def _save(model: ir.Model, path: Path, *, external: bool, shard: int | None = None) -> Path:
     passes.NameFixPass()(model)
-    size = sum(value.const_value.nbytes for value in initializers(model) if value.const_value)
-    data = f"{path.name}.data" if external or size > _INLINE_LIMIT else None
-    ir.save(model, path, external_data=data, size_threshold_bytes=4096)
+    data = f"{path.name}.data" if external else None
+    ir.save(model, path, external_data=data, size_threshold_bytes=4096, max_shard_size_bytes=shard)
     return path
+
+
+def _weight_bytes(model: ir.Model) -> int:
+    return sum(value.const_value.nbytes for value in initializers(model) if value.const_value)
 
 
 def skeleton(model: ir.Model) -> onnx.ModelProto:

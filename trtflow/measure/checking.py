@@ -15,6 +15,7 @@ from trtflow.graph.cached import facts_of
 from trtflow.measure import runners
 from trtflow.measure.budget import Budget, explanations, too_few, worst_output
 from trtflow.measure.compile_check import require_compiles
+from trtflow.measure.coverage import with_likely_further
 from trtflow.measure.evidence import Evidence
 from trtflow.measure.reference import Reference
 from trtflow.measure.validation import Comparison, Runner, planned
@@ -118,7 +119,7 @@ def compute_references(
     size = sum(file.stat().st_size for file in model.files)
     if context.cache.enabled and psutil.virtual_memory().available > _COPIES * size:
         reference = context.once((Reference, model.sha256), lambda: Reference(model, context))
-        for case in planned(cases, sizes, context):
+        for case in with_likely_further(planned(cases, sizes, context), cases, context):
             reference(case)
             yield
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,6 +19,20 @@ if TYPE_CHECKING:
     from trtflow.graph.branches import Conditions
 
 _LABELS = 64  # to see a yes or no that is wrong one time in ten
+_FEWEST_SAMPLES = FEW // 2
+
+
+def with_likely_further(planned: Iterable[Case], cases: Cases, context: Context) -> Iterator[Case]:
+    """The planned calls, and then those that `Coverage` adds where random samples are too few."""
+    samples = 0
+    for case in planned:
+        samples += len(case.rows) or 1
+        yield case
+    probes = Probes(cases, 0)
+    is_random = facts_of(cases.model.path, context).is_random
+    while samples < _FEWEST_SAMPLES and not (cases.data or is_random):
+        samples += len((case := probes.another()).rows) or 1
+        yield case
 
 
 class Coverage:
@@ -87,9 +101,9 @@ class Coverage:
             if has_few_labels and tally.values_a_sample and not self._cases.data:
                 return True
             if tally.values_a_sample < FEW and not self._has_expected:
-                if tally.distinct < (FEW // 2 if self._cases.data else FEW):
+                if tally.distinct < (_FEWEST_SAMPLES if self._cases.data else FEW):
                     return True
-            elif not self._cases.data and tally.distinct < FEW // 2:
+            elif not self._cases.data and tally.distinct < _FEWEST_SAMPLES:
                 return True
         return False
 

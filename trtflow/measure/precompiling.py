@@ -89,6 +89,8 @@ def compile_kernels(
         first, (corners, between) = steps.first(), steps.of_validation(cases)
         own = loaded.kernels() if loaded.native.was_given_kernels else None
         usual = [] if own else [steps.usual(shapes) for shapes in loaded.usual_shapes]
+        if usual == [first] and len(loaded.native.profiles) == 1:  # there is nothing to merge
+            return Compiled(Compiler(loaded, first).first or None, None)
 
         # Only workers take the shapes between the corners: the model may refuse one, and fault.
         theirs = [*between, *reversed(corners), *reversed(usual)]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trtflow import backends
 from trtflow.artifacts import Context, Network, Optimization, Profiles, Settings
-from trtflow.graph.cached import content_hash, versions
+from trtflow.graph.cached import content_hash, note_alone, versions
 from trtflow.optimize import catalog
 
 
@@ -33,4 +33,6 @@ def rewritten(
         return (path, optimization) if optimization else None
 
     key = (content_hash(network.path, context), chosen, versions())
-    return context.cached(key, make) if chosen else None
+    if found := context.cached(key, make) if chosen else None:
+        note_alone(found[0], context)
+    return found

@@ -32,7 +32,7 @@ def optimize(source: Path, target: Path, rewrites: Sequence[Rewrite]) -> Optimiz
     for rewrite in rewrites:
         rewriter.apply(rewrite)
     if optimization := rewriter.finish():
-        io.save(rewriter.model, target, external=True)
+        io.save_for_cache(rewriter.model, target)
     return optimization
 
 

@@ -83,6 +83,6 @@ def convert(
     for node in list(model.graph.all_nodes()) if request.fp32_sums else ():
         if node.op_type in PRODUCTS and shares.precision_of(node) == FP16:
             casting.widen(node)  # TensorRT makes one fp16 kernel of it and its Casts
-    io.save(model, target, external=True)
+    io.save_for_cache(model, target)
     conversion = Conversion(weights, arithmetic, tuple(named), data, tuple(quantized))
     return request.optimization.renamed(conversion) if request.optimization else conversion

@@ -8,7 +8,7 @@ from trtflow.artifacts import Context, Conversion, Model, Network, Profiles
 from trtflow.backends import Backend
 from trtflow.config.precisions import FP16, precision_named
 from trtflow.config.settings import Sampling
-from trtflow.graph.cached import content_hash, versions
+from trtflow.graph.cached import content_hash, note_alone, versions
 from trtflow.graph.facts import WEIGHTED, Scale, Seen
 from trtflow.precision.calibration import Calibration
 from trtflow.precision.request import Request
@@ -94,6 +94,8 @@ class Lowering:
             path, request = folder / "converted.onnx", first
             for _ in range(_MOST_RETREATS):
                 context.progress("rewriting")
+                for earlier in folder.iterdir():
+                    earlier.unlink()
                 conversion = convert(
                     self._path, path, self._seen, self._samples.kind, request, peaks
                 )
@@ -112,4 +114,6 @@ class Lowering:
             return path, conversion
 
         builder = (backend.library, backend.fingerprint()) if tries_out else None
-        return context.cached((self._key, first, peaks, builder), make)
+        path, conversion = context.cached((self._key, first, peaks, builder), make)
+        note_alone(path, context)
+        return path, conversion

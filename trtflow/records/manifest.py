@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from trtflow.artifacts import Engine, Manifest, Status
-from trtflow.system import files
+from trtflow.system import files, hashing
 from trtflow.system.errors import TrtflowError
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ def check_integrity(path: Path, manifest: Manifest, size: int, sha256: str) -> N
         raise TrtflowError(f"{path} is cut short: {size} of {manifest.bytes} bytes.\n  {remedy}")
     changed = [path] if sha256 != manifest.sha256 else []
     for name, expected in manifest.weights.items():
-        if not (weights := path.with_name(name)).exists() or files.sha256(weights) != expected:
+        if not (weights := path.with_name(name)).exists() or hashing.sha256(weights) != expected:
             changed.append(weights)
     if changed:
         raise TrtflowError(f"{changed[0]} does not match its manifest's checksum.\n  {remedy}")
@@ -105,7 +105,7 @@ def open_engine(path: Path) -> Engine:
     manifest = read_manifest(path)
     if manifest is None:
         raise TrtflowError(f"{path} has no manifest: {manifest_path(path).name} is not beside it.")
-    check_integrity(path, manifest, path.stat().st_size, files.sha256(path))
+    check_integrity(path, manifest, path.stat().st_size, hashing.sha256(path))
     return Engine(path, manifest)
 
 

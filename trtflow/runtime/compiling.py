@@ -32,8 +32,8 @@ class Compiler:
 
     def __init__(self, engine: TensorRTEngine, first: Step) -> None:
         self._native, self._device = engine.native, cuda.device(engine.device)
-        self._first = b""
-        self._first = self.kernels(first)
+        self.first = b""
+        self.first = self.kernels(first)
 
     def kernels(self, step: Step) -> bytes:
         with _lock(step, wait=True):
@@ -48,9 +48,9 @@ class Compiler:
 
     def _compile(self, step: Step) -> bytes:
         with self._device, ExitStack() as stack:
-            if self._first:
+            if self.first:
                 self._native.forget_kernels()
-                self._native.load_kernels(self._first)
+                self._native.load_kernels(self.first)
             slots = [
                 stack.enter_context(closing(Slot(self._native, self._device, 0, specialize=own)))
                 for own in step.specialize

@@ -13,6 +13,7 @@ from trtflow.flow.typed import locate
 from trtflow.records import encryption
 from trtflow.records.manifest import check_integrity, find_engine, kernels_path, read_manifest
 from trtflow.runtime.base import LoadedEngine, LoadOptions, PathLike
+from trtflow.system import hashing
 from trtflow.system.errors import TrtflowError
 
 
@@ -29,9 +30,9 @@ def load(
         path, content, manifest = Path("the engine"), bytes(source), None
     else:
         path = find_engine(Path(source))
-        content, manifest = path.read_bytes(), read_manifest(path)
-    if manifest:
-        check_integrity(path, manifest, len(content), hashlib.sha256(content).hexdigest())
+        (content, sha256), manifest = hashing.read(path), read_manifest(path)
+        if manifest:
+            check_integrity(path, manifest, len(content), sha256)
     files = (key_file, decryption_library)
     secret = Encryption(*(Path(each).expanduser() if each else None for each in files))
     if content.startswith(encryption.MAGIC) or (manifest.sealed if manifest else secret.library):

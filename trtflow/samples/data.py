@@ -19,7 +19,7 @@ from trtflow.samples.files.listing import ARRAYS, list_samples, natural
 from trtflow.samples.files.reading import Reader
 from trtflow.samples.files.rows import choose_rows
 from trtflow.samples.records import LABELS, Arrays, Record, is_label, save_arrays
-from trtflow.system import files
+from trtflow.system import hashing
 from trtflow.system.errors import TrtflowError, describe, listed
 
 
@@ -101,7 +101,7 @@ def _open(uri: str, sampling: Sampling, context: Context) -> Data:
         return _of_table(path, sampling, context)
     if path.is_file() and ending in ARRAYS:
         context.watch([path])
-        return Data(str(path), files.sha256(path), (path,))
+        return Data(str(path), hashing.sha256(path), (path,))
     found = list_samples(path)
 
     def note_unread(unread: list[Path], reason: str) -> None:

@@ -5,11 +5,13 @@ this process is killed the worker still closes the open runs.
 """
 
 import atexit
+import gc
 import os
 import re
 import sys
 import threading
 from collections.abc import Collection
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from trtflow.sources import sqlite_store
@@ -92,9 +94,12 @@ def prepare() -> None:
     # MLflow's own default is to retry a server that is down for over four minutes.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
+    gc.set_threshold(1_000_000)  # its imports make many objects, and hardly any garbage
     # Recording needs none of these, and mlflow-skinny runs without them. docs/measurements.md has the gain.
-    unneeded = {"numpy", "pandas", "pyarrow", "scipy"} - sys.modules.keys()
-    sys.modules.update(dict.fromkeys(unneeded))  # type: ignore[arg-type]
+    stand_ins: dict[str, Any] = dict.fromkeys(("numpy", "pandas", "pyarrow", "scipy"))
+    stand_ins["fastapi"] = SimpleNamespace(HTTPException=RuntimeError)  # for its gateway server
+    unneeded = stand_ins.keys() - sys.modules.keys()
+    sys.modules.update({name: stand_ins[name] for name in unneeded})
     try:
         import mlflow  # noqa: F401
     finally:

@@ -1,17 +1,28 @@
+import importlib
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BeforeValidator
 
+from trtflow import backends
 from trtflow.artifacts import Context, Model, Network, Profiles, Settings, Skipped
 from trtflow.config.precisions import FP32
+from trtflow.flow.stage import with_head_start
 from trtflow.graph.cached import content_hash, for_next_stage, versions
 from trtflow.optimize import catalog
 from trtflow.optimize.cached import defaults, rewritten
 from trtflow.system.errors import CannotRun, listed
 
 
+def _import_the_rewriter(settings: Settings) -> Iterator[None]:
+    if backends.create(settings.backend, settings.machine).rewrites(settings.precision):
+        importlib.import_module("trtflow.optimize.rewriting")
+        yield
+
+
+@with_head_start(_import_the_rewriter)
 def optimize(
     model: Model,
     network: Network,

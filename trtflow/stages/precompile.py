@@ -6,7 +6,7 @@ from trtflow.artifacts import Context, Engine, Kernels, Manifest, Model, Network
 from trtflow.graph.cached import content_hash
 from trtflow.records.encryption import cipher_for
 from trtflow.records.manifest import kernels_path, write_manifest
-from trtflow.system import files, gpu
+from trtflow.system import files, gpu, hashing
 
 
 def precompile(
@@ -22,7 +22,7 @@ def precompile(
     where = (device, backend.fingerprint())
 
     def manifest_with(path: Path) -> Manifest:
-        return replace(manifest, kernels=Kernels(files.sha256(path), device.name))
+        return replace(manifest, kernels=Kernels(hashing.sha256(path), device.name))
 
     def make(folder: Path) -> Path:
         from trtflow.measure.compile_check import require_compiles

@@ -14,7 +14,7 @@ from trtflow.artifacts import (
 from trtflow.config.precisions import FP32
 from trtflow.records.encryption import cipher_for
 from trtflow.records.manifest import copy_engine
-from trtflow.system import files
+from trtflow.system import hashing
 from trtflow.system.errors import TrtflowError
 
 
@@ -40,13 +40,13 @@ def serialize(
             raise TrtflowError("an ONNX Runtime engine with external weights can't be encrypted.")
         path, sealed = (
             context.cache.new_folder() / "sealed",
-            Sealed(cipher.method, files.sha256(plan.path)),
+            Sealed(cipher.method, hashing.sha256(plan.path)),
         )
         cipher.encrypt(plan.path.read_bytes(), path)
     if batching and plan.partition:
         batching = Batching(obstacle="the engine is partitioned")
     manifest = Manifest(
-        sha256=files.sha256(path),
+        sha256=hashing.sha256(path),
         bytes=path.stat().st_size,
         status="unverified",
         library=plan.library,
@@ -57,7 +57,7 @@ def serialize(
         outputs=network.outputs,
         profiles=plan.profiles.items,
         build=plan.settings,
-        weights={name: files.sha256(plan.path.with_name(name)) for name in plan.weights},
+        weights={name: hashing.sha256(plan.path.with_name(name)) for name in plan.weights},
         conversion=network.conversion,
         optimization=network.optimization,
         preprocessing=model.preprocessing,

@@ -17,7 +17,7 @@ from trtflow.report.ranking import first_mixed, written_files
 from trtflow.sources import lookup
 from trtflow.sources.models import find_model
 from trtflow.sweeps.variants import SweepRecord, unset_among
-from trtflow.system import files
+from trtflow.system import hashing
 from trtflow.system.errors import TrtflowError, listed
 
 
@@ -59,7 +59,7 @@ def check_unchanged(folder: Path, record: SweepRecord) -> None:
     written = written_files(results)
     for path, sha256 in {item for result in results for item in result.files.items()}:
         file = Path(path)
-        if path not in written and not (file.is_file() and files.sha256(file) == sha256):
+        if path not in written and not (file.is_file() and hashing.sha256(file) == sha256):
             raise _changed(path)
 
 

@@ -1,13 +1,13 @@
-"""Writing files whole or not at all, and hashing them."""
+"""Writing files whole or not at all, and noticing when they change."""
 
-import functools
-import hashlib
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from trtflow.system import hashing
 
 
 @contextmanager
@@ -28,35 +28,33 @@ def write_text(path: Path, text: str) -> None:
 
 
 def copy(source: Path, target: Path) -> Path:
+    before = hashing.version_of(source)
     with atomic(target) as partial:
         shutil.copyfile(source, partial)
+    if hashing.version_of(source) == before:
+        _pass_hash_on(before, target)
     return target
 
 
 def link(source: Path, target: Path) -> None:
     """Give a file that nobody will change a second name, copying where links are not possible."""
     target.parent.mkdir(parents=True, exist_ok=True)
+    before = hashing.version_of(source)
     try:
         os.link(source.resolve(), target)
     except OSError:
         shutil.copyfile(source, target)
+    if hashing.version_of(source)._replace(changed=before.changed) == before:
+        _pass_hash_on(before, source, target)
+
+
+def _pass_hash_on(version: hashing.Version, *paths: Path) -> None:
+    if sha256 := hashing.known.get(version):
+        hashing.learn({hashing.version_of(path): sha256 for path in paths})
 
 
 def files_under(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
-
-
-def sha256(path: Path) -> str:
-    stat = path.stat()
-    # A small file can be rewritten within one tick of the clock, so only large ones are remembered.
-    hasher = _sha256 if stat.st_size > 2**23 else _sha256.__wrapped__
-    return hasher(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-
-
-@functools.lru_cache(maxsize=256)
-def _sha256(path: Path, _version: tuple[int, ...]) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Watched:
@@ -64,7 +62,7 @@ class Watched:
 
     def __init__(self, path: Path) -> None:
         self._path, self._stat = path, path.stat()
-        self._sha256 = sha256(path)
+        self._sha256 = hashing.sha256(path)
 
     def has_changed(self) -> bool:
         try:
@@ -73,8 +71,7 @@ class Watched:
             return True
         if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
             return True
-        # A copy that keeps the old date changes only this time, but so does a new link to the file.
-        if now.st_ctime_ns != then.st_ctime_ns and sha256(self._path) != self._sha256:
+        if now.st_ctime_ns != then.st_ctime_ns and hashing.sha256(self._path) != self._sha256:
             return True
         self._stat = now
         return False

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
-from trtflow.system import secrets
+from trtflow.system import hashing, secrets
 from trtflow.system.errors import (
     OutOfResources,
     TransientError,
@@ -73,7 +73,8 @@ class Worker:
         with suppress(OSError):  # it may have been deleted
             folder = Path.cwd()
         with suppress(OSError):  # a dead worker is reported by the next `call`
-            pickle.dump((target, arguments, secrets.vault, folder), self._process.stdin)
+            request = (target, arguments, secrets.vault, hashing.known.copy(), folder)
+            pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
 
     def call(self, target: str, *arguments: object, **waiting: Any) -> Any:
@@ -92,6 +93,8 @@ class Worker:
             kind, value = self._next_message(deadline, meanwhile or iter(()))
             if kind == "progress":
                 progress(value)
+            elif kind == "hashed":
+                hashing.learn(value)
             elif kind in ("late", "crashed"):
                 raise self._post_mortem(timeout if kind == "late" else None)
             else:
@@ -204,13 +207,16 @@ def serve() -> None:
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_watch_parent, args=[requests], daemon=True).start()
     while True:
-        target, arguments, vault, folder = requests.get()
+        target, arguments, vault, hashes, folder = requests.get()
         with suppress(OSError):
             os.chdir(folder or ".")
         secrets.vault.update(vault)
+        hashing.learn(hashes)
         module, _, name = target.rpartition(".")
         try:
-            _reply("returned", getattr(importlib.import_module(module), name)(*arguments))
+            value = getattr(importlib.import_module(module), name)(*arguments)
+            _reply("hashed", hashing.known.copy())
+            _reply("returned", value)
         except Exception as error:
             _reply("raised", _kind_of(error)(secrets.scrub(describe(error))))
 

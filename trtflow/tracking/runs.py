@@ -4,6 +4,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from trtflow.flow.digest import digest
 from trtflow.records.manifest import kernels_path, manifest_path, read_manifest
 from trtflow.records.result import DERIVED, FILE, SWEEP_FILE, Result, Tracked
 from trtflow.sources import mlflow_store
-from trtflow.system import files, worker
+from trtflow.system import files, hashing, worker
 from trtflow.system.errors import TrtflowError
 from trtflow.tracking import fields, store
 from trtflow.tracking.destination import RUN_FILE, Destination, not_uploaded, run_name
@@ -91,7 +92,7 @@ def log_fields(
     )
 
 
-def _run_for(to: Destination, result: Result, name: str, parent: str | None) -> str:
+def _run_for(to: Destination, result: Result, name: str, parent: str | None) -> Any:
     """A run keeps its engine, which may be registered. A resumed search's other one gets a child."""
     run_id = begin(to, result.folder, name, parent, result.started)
     run = store.client(to.store).get_run(run_id)
@@ -99,32 +100,33 @@ def _run_for(to: Destination, result: Result, name: str, parent: str | None) -> 
         run.data.tags.get(fields.ENGINE) if run.data.tags.get(fields.STATUS) != "failed" else None
     )
     if not held or (result.engine and result.engine.sha256 == held):
-        return run_id
+        return run
     end(to, run_id, "FINISHED", (run.info.end_time or 0) / 1000)
     (result.folder / RUN_FILE).unlink()
-    return begin(to, result.folder, name, parent or run_id, result.started)
+    return _run_for(to, result, name, parent or run_id)
 
 
 def record(to: Destination, folder: Path, name: str | None, parent: str | None) -> Tracked:
     result = Result.read(folder)
-    run_id = _run_for(to, result, name or run_name(result.config), parent)
-    client = store.client(to.store)
+    recorded = _run_for(to, result, name or run_name(result.config), parent)
+    client, run_id = store.client(to.store), recorded.info.run_id
     try:
-        recorded = client.get_run(run_id)
         artifacts = store.artifacts(client, recorded)
         wanted = to.log_engines == "all" or (
             to.log_engines == "best" and not parent and result.status == "verified"
         )
-        tracked = Tracked(
-            run_id,
-            to.store,
-            model_uri=_log_engine(artifacts, run_id, result) if wanted else None,
-            source_uri=_store_model(to, result.model, folder)
-            if result.model and not result.encrypted
-            else None,
-            data_uri=_log_data(artifacts, run_id, result) if to.log_data else None,
-            experiment_id=recorded.info.experiment_id,
-        )
+        with ThreadPoolExecutor(1) as pool:  # the two large files go side by side
+            source = None
+            if result.model and not result.encrypted:
+                source = pool.submit(_store_model, to, result.model, folder)
+            tracked = Tracked(
+                run_id,
+                to.store,
+                model_uri=_log_engine(artifacts, run_id, result) if wanted else None,
+                source_uri=source.result() if source else None,
+                data_uri=_log_data(artifacts, run_id, result) if to.log_data else None,
+                experiment_id=recorded.info.experiment_id,
+            )
         tags = fields.tags(result) | {"trtflow.model.stored": tracked.source_uri or ""}
         logged = recorded.data.params  # by an earlier attempt; params can't change
         log_fields(client, run_id, fields.run_params(result) | logged, fields.metrics(result), tags)
@@ -212,7 +214,7 @@ def _store_model(to: Destination, model: Model, scratch: Path) -> str | None:
             return uri
         parts = [path, *(path.parent / name for name in model.weights)]
         if not path.is_file() or model.sha256 != (
-            digest(parts) if model.weights else files.sha256(path)
+            digest(parts) if model.weights else hashing.sha256(path)
         ):
             return None  # it has changed since the run read it
         with _opening:

@@ -1,6 +1,7 @@
 """Parsing and building in a process of their own, because the native code can abort."""
 
 import functools
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -110,7 +111,10 @@ class TensorRT(Backend):
     def parse(self, path: Path, context: Context) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         device = self._gpu(BuildOptions())
         facts = facts_of(path, context)
-        parsed = self._call("parser.describe", context, None, device, path, facts)
+        from trtflow.graph import inline_weights
+
+        light = None if facts.weights else inline_weights.as_external(path)
+        parsed = self._call("parser.describe", context, None, device, path, light, facts)
         if self.library.name == "rtx" and "Conv" in facts.operators:  # for mending a race
             for worker in spare:
                 worker.send(f"{import_onnx_ir.__module__}.import_onnx_ir")
@@ -215,12 +219,15 @@ class TensorRT(Backend):
 spare: list[Worker] = []
 """Starting a worker takes longer than building a small model, so a small one is kept."""
 _MOST_SPARE_BYTES = 7e8
+_MALLOC = "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=60000"
+"""RTX's builder copies the weights several times, and makes millions of small objects."""
 forget_after_fork(spare.clear)
 
 
 def _without_gpu() -> Worker:
     """RTX's builder needs none, but opens one that it sees: a second, and half a gigabyte."""
-    return Worker(CUDA_VISIBLE_DEVICES="")
+    tunables = ":".join(filter(None, [_MALLOC, os.environ.get("GLIBC_TUNABLES")]))
+    return Worker(CUDA_VISIBLE_DEVICES="", GLIBC_TUNABLES=tunables)
 
 
 @contextmanager

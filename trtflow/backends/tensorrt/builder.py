@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trtflow.artifacts import Plan, Profile, Profiles, Range
 from trtflow.backends.options import BuildOptions, NoPlan, Refusal
@@ -12,7 +12,7 @@ from trtflow.backends.tensorrt.library import Api, tidy
 from trtflow.backends.tensorrt.parser import Parsed, all_refusals, start
 from trtflow.backends.tensorrt.races import can_race, racing_kernels
 from trtflow.graph.importing import import_onnx_ir
-from trtflow.system import worker
+from trtflow.system import hashing, worker
 from trtflow.system.errors import OutOfResources, TrtflowError, lacks_memory
 from trtflow.system.gpu import Gpu
 
@@ -28,6 +28,11 @@ _ATTRIBUTES = {
     "max_aux_streams": "max_aux_streams",
     "optimization_level": "builder_optimization_level",
 }
+
+
+class _Built(NamedTuple):
+    plan: Plan
+    content: memoryview
 
 
 def load(name: str) -> None:
@@ -48,9 +53,9 @@ def build(
     api = start(name, plugins, gpu)
     built, model = _build(api, plugins, gpu, path, None, profiles, options, target), None
     for _ in range(_MOST_REBUILDS):
-        if not (api.is_rtx and isinstance(built, Plan) and _may_race(built)):
+        if not (api.is_rtx and isinstance(built, _Built) and _may_race(built.plan)):
             break
-        if not (kernels := racing_kernels(target.read_bytes())):
+        if not (kernels := racing_kernels(built.content)):
             break
         import_onnx_ir()
         import onnx_ir
@@ -64,7 +69,10 @@ def build(
             break
         content = onnx_ir.to_proto(model).SerializeToString()
         built = _build(api, plugins, gpu, path, content, profiles, options, target)
-    return built
+    if not isinstance(built, _Built):
+        return built
+    hashing.write(target, built.content)
+    return built.plan
 
 
 def _may_race(plan: Plan) -> bool:
@@ -80,7 +88,7 @@ def _build(
     profiles: Profiles,
     options: BuildOptions,
     target: Path,
-) -> Plan | NoPlan | list[Refusal]:
+) -> _Built | NoPlan | list[Refusal]:
     parsed = Parsed(api, path, content, for_dla=options.dla_core is not None)
     if not parsed.ok:
         return all_refusals(api, path, parsed)
@@ -126,13 +134,12 @@ def _build(
         if lacks_memory(reason) and options.workspace is None:
             raise OutOfResources(f"{api.library} ran out of memory in the build: {reason}")
         return _blamed(path, reason) or NoPlan(reason)
-    target.write_bytes(plan)
     if options.dla_core is not None:
         settings |= dla.placement(said)
     if options.timing_cache:
         timing_cache.merge(config, timings, options.timing_cache)
     gpus = tuple(gpu.capability if each == "current" and gpu else each for each in targets)
-    return Plan(target, api.library, gpus, applied, settings)
+    return _Built(Plan(target, api.library, gpus, applied, settings), memoryview(plan))
 
 
 def _configure(api: Api, config: Any, options: BuildOptions) -> dict[str, object]:

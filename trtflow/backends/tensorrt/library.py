@@ -19,7 +19,7 @@ from trtflow.backends.options import BuildOptions
 from trtflow.backends.tensorrt import packages
 from trtflow.backends.tensorrt.packages import install_hint, numbers
 from trtflow.flow.digest import installed, installed_now
-from trtflow.system import files
+from trtflow.system import hashing
 from trtflow.system.errors import OutOfResources, TrtflowError, lacks_memory, unknown
 from trtflow.system.gpu import OUT_OF_MEMORY
 
@@ -163,16 +163,26 @@ def check_options(library: Library, options: BuildOptions) -> None:
 class Header:
     library: Library | None
     size: int | None
+    weights_start: int | None = None
+    """The weights are the plan's last section."""
 
 
 def read_header(plan: bytes | memoryview) -> Header:
     """What the first bytes of a plan say. Only RTX 1.x's layout is known."""
     if bytes(plan[:4]) == b"vtrt" and len(plan) >= 28:
         size, *version = struct.unpack_from("<Q4B", plan, 16)
-        return Header(Library("rtx", ".".join(map(str, version))), size)
+        return Header(Library("rtx", ".".join(map(str, version))), size, _weights_start(plan))
     if bytes(plan[:4]) in (b"ftrt", b"ptrt"):
         return Header(Library("standard", ""), None)
     return Header(None, None)
+
+
+def _weights_start(plan: bytes | memoryview) -> int | None:
+    """From a table with each section's name, start and size."""
+    if bytes(plan[88:96]) != b"THGW\0\0\0\0" or len(plan) < 112:
+        return None
+    start, size = struct.unpack_from("<2Q", plan, 96)
+    return int(start) if 0 <= len(plan) - start - size < 8 else None
 
 
 class Api:
@@ -228,10 +238,10 @@ class Api:
                     loaded = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
                 except OSError as error:
                     raise TrtflowError(f"cannot load the plugin library: {error}") from None
-                self._plugins[path] = loaded, files.sha256(path)
+                self._plugins[path] = loaded, hashing.sha256(path)
                 if hasattr(loaded, "getCreators"):
                     self.trt.get_plugin_registry().load_library(str(path))
-            elif self._plugins[path][1] != files.sha256(path):
+            elif self._plugins[path][1] != hashing.sha256(path):
                 raise TrtflowError(f"{path} has changed since this process loaded it. Start anew.")
 
     def pack_plugins(self, builder: Any, parser: Any, config: Any) -> list[Path]:

@@ -79,14 +79,24 @@ def _reason(error: Any) -> str:
 
 
 def describe(
-    name: str, plugins: Sequence[Path], gpu: Gpu | None, path: Path, facts: Facts
+    name: str,
+    plugins: Sequence[Path],
+    gpu: Gpu | None,
+    path: Path,
+    light: bytes | None,
+    facts: Facts,
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]] | list[Refusal] | NoPlan:
-    """The network's inputs and outputs, or every node that can't be in it."""
+    """The network's inputs and outputs, or every node that can't be in it.
+
+    `light` is the graph with its weights left in the file, which is several times as fast to parse.
+    """
     api = start(name, plugins, gpu)
     has = {api.dtype(each) for each in api.trt.DataType.__members__.values()} | {"float64"}
     if odd := [f'"{t.name}" is {t.dtype}' for t in facts.inputs if t.dtype not in has]:
         raise TrtflowError(f"{api.library} lacks the type of an input: {listed(odd)}.")
-    parsed = Parsed(api, path)
+    parsed = Parsed(api, path, light)
+    if light and not parsed.ok:  # the parser may refuse the file's name as a place of weights
+        parsed = Parsed(api, path)
     never = library.refused_by_builder(api.library).keys() & facts.operators.keys()
     if never or facts.has_namesakes or not parsed.ok:
         return all_refusals(api, path, parsed)

@@ -10,12 +10,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from trtflow.backends.tensorrt.library import read_header
+
 _ENTRY = re.compile(r"^  (\w+)=\{ (.*)$", re.MULTILINE)
 
 
-def racing_kernels(plan: bytes) -> list[str]:
+def racing_kernels(plan: bytes | memoryview) -> list[str]:
     """Each one's entry in the plan, which names its nodes as `[ONNX Layer: NAME]`."""
-    return [kernel for schedule in _schedules(plan) for kernel in _racing(schedule)]
+    code = bytes(plan[: read_header(plan).weights_start])
+    return [kernel for schedule in _schedules(code) for kernel in _racing(schedule)]
 
 
 def can_race(capability: str) -> bool:

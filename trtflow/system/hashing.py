@@ -1,0 +1,121 @@
+"""The SHA-256 of files. A large one is hashed once, by whichever thread or worker needs it first."""
+
+import hashlib
+import io
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_FEWEST_BYTES = 2**23  # a smaller file can be rewritten within one tick of the clock
+_CHUNK_BYTES = 2**24  # between two chunks, a thread may wait 5 ms for Python's lock
+_MOST_KNOWN = 256
+_READERS = 8
+
+
+class Version(NamedTuple):
+    """A file as it is at one moment."""
+
+    path: str
+    inode: int
+    size: int
+    modified: int
+    changed: int
+    """A copy that keeps the old date moves only this time, and so does a new link to the file."""
+
+
+known: dict[Version, str] = {}
+"""Each call to a worker, and each reply, carries these."""
+_hashing: dict[Version, threading.Lock] = {}
+if hasattr(os, "register_at_fork"):  # the threads that hold them are not in the child
+    os.register_at_fork(after_in_child=_hashing.clear)
+
+
+def version_of(path: Path) -> Version:
+    stat = path.stat()
+    return Version(
+        str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    )
+
+
+def sha256(path: Path) -> str:
+    if path.stat().st_size <= _FEWEST_BYTES:
+        return _of_file(path)
+    version = version_of(path)
+    with _hashing.setdefault(version, threading.Lock()):
+        try:
+            learn({version: (found := known.get(version) or _of_file(path))})
+        finally:
+            _hashing.pop(version, None)
+    return found
+
+
+def _of_file(path: Path) -> str:
+    hasher = hashlib.sha256()
+    with path.open("rb") as file:
+        chunk = memoryview(bytearray(min(path.stat().st_size + 1, _CHUNK_BYTES)))
+        while count := file.readinto(chunk):
+            hasher.update(chunk[:count])
+    return hasher.hexdigest()
+
+
+def of_each(paths: Iterable[Path]) -> list[str]:
+    """The large ones side by side."""
+    paths = list(paths)
+    large = [path for path in paths if path.stat().st_size > _FEWEST_BYTES]
+    with ThreadPoolExecutor() as pool:
+        found = dict(zip(large, pool.map(sha256, large), strict=True))
+    return [found.get(path) or sha256(path) for path in paths]
+
+
+def start(path: Path) -> None:
+    """Hash it in the background, if it is a large file. A fault is left for whoever needs it."""
+
+    def work() -> None:
+        with suppress(OSError, ValueError):
+            if path.stat().st_size > _FEWEST_BYTES:
+                sha256(path)
+
+    threading.Thread(target=work, daemon=True).start()
+
+
+def read(path: Path) -> tuple[bytes, str]:
+    """Its content, and the hash of that."""
+    version = version_of(path)
+    if version.size > _FEWEST_BYTES:
+        content = _read_in_parts(path, version.size)
+        if version_of(path) == version:
+            return content, known.get(version) or hashlib.sha256(content).hexdigest()
+    content = path.read_bytes()
+    return content, hashlib.sha256(content).hexdigest()
+
+
+def _read_in_parts(path: Path, size: int) -> bytes:
+    """Most of the time goes to the first touch of new memory, which threads share out."""
+
+    def read_part(start: int) -> None:
+        with path.open("rb") as file, content.getbuffer() as whole:
+            file.seek(start)
+            file.readinto(whole[start : start + _CHUNK_BYTES])
+
+    content = io.BytesIO(bytes(size))  # it gives its buffer out again, with no copy
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(read_part, range(0, size, _CHUNK_BYTES)))
+    return content.getvalue()
+
+
+def write(path: Path, content: memoryview) -> None:
+    """It is hashed as it is written."""
+    with ThreadPoolExecutor(1) as pool:
+        hasher = pool.submit(hashlib.sha256, content)
+        path.write_bytes(content)
+    learn({version_of(path): hasher.result().hexdigest()})
+
+
+def learn(more: Mapping[Version, str]) -> None:
+    known.update({version: each for version, each in more.items() if version.size > _FEWEST_BYTES})
+    for oldest in list(known)[:-_MOST_KNOWN]:
+        known.pop(oldest, None)
