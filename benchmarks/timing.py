@@ -40,6 +40,7 @@ def commands(title, every, at_once=1, **variables):
     def cpu():
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
+    os.sync()  # or the last contender's files would be written out in this one's time
     start, used = time.perf_counter(), cpu()
     with ThreadPoolExecutor(at_once) as pool:
         list(pool.map(run, every))

@@ -13,7 +13,10 @@ from onnx import helper, numpy_helper
 
 import graphs
 from graphs import noise
-from trtflow.graph import io
+from trtflow.backends.tensorrt import library
+from trtflow.backends.tensorrt.parser import Parsed, describe
+from trtflow.graph import inline_weights, io
+from trtflow.graph.survey import survey
 from trtflow.system.errors import TrtflowError
 
 WEIGHTS = st.lists(
@@ -71,3 +74,22 @@ def test_reading_a_graph_copies_no_large_weight():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**20
+
+
+@pytest.mark.skipif(library.find(None).name != "rtx", reason="its parser needs no GPU")
+@pytest.mark.parametrize("name", ["m.onnx", "my model é.onnx", "a..onnx", "a\\..\\b.onnx", "link"])
+def test_a_model_is_described_with_its_weights_in_place_whatever_its_name(name):
+    text = "(float[n,300] x) => (float[n,257] y) { y = MatMul(x, w) }"
+    Path("store").mkdir()
+    graphs.write(text, "store/blob", w=noise(300, 257))
+    if name == "link":
+        Path(name).symlink_to("store/blob")
+    else:
+        Path("store/blob").rename(name)
+    path = Path(name).absolute()
+    light = inline_weights.as_external(path)
+    assert len(light) < 1000
+    if name == "m.onnx":
+        assert Parsed(library.load("rtx"), path, light).ok
+    inputs, outputs = describe("rtx", (), None, path, light, survey(path))
+    assert (inputs[0].shape, outputs[0].shape) == ((-1, 300), (-1, 257))

@@ -90,6 +90,15 @@ def test_a_plan_that_would_race_is_built_without_the_race(options, precision):
     assert not racing_kernels(result.engine.path.read_bytes())
 
 
+@pytest.mark.parametrize("most", [1, 4])
+def test_only_the_weights_are_left_out_of_the_search(most):
+    shortcuts(count=2)
+    plan = plain_plan(most)
+    start, kernels = library.read_header(plan).weights_start, racing_kernels(plan)
+    assert len(plan) - start > 2**23 and b"descriptors {" not in plan[start:]
+    assert kernels and racing_kernels(b"of another layout" + plan) == kernels
+
+
 def test_convolutions_over_one_axis_are_cured_too():
     model = graphs.write(
         """(float[1,1024,196] x) => (float[1,1024,196] y) {

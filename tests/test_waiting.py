@@ -146,3 +146,27 @@ def test_describing_a_model_does_not_start_cuda(monkeypatch):
     monkeypatch.setattr(gpu, "start", lambda: pytest.fail("it started CUDA"))
     result = run("pipeline=inspect", graphs.dense())
     assert result.description.inputs and Path(result.folder, "result.json").exists()
+
+
+@pytest.mark.usefixtures("patient_builder")
+@pytest.mark.parametrize("batch", [1, 3, 8])
+def test_the_head_start_computes_the_further_samples_and_no_others(monkeypatch, batch):
+    stages, computed, compute = Stages(), [], Reference.compute
+    monkeypatch.setattr(
+        Reference, "compute", lambda *call: computed.append(stages.now) or compute(*call)
+    )
+    words = [graphs.dense(), f"+dims.batch={batch}", "~stages.benchmark", "tracking.enabled=false"]
+    cases = trtflow.run(words, quiet=True, hooks=[stages]).validation.cases
+    assert computed == ["build"] * sum(each.calls for each in cases)
+
+
+def test_mlflows_worker_opens_a_store_without_fastapi():
+    code = """
+import sys
+from trtflow.sources import mlflow_worker
+mlflow_worker.prepare()
+imported = "mlflow" in sys.modules
+import mlflow.store.tracking.sqlalchemy_store
+print(imported, "fastapi" in sys.modules, __import__("fastapi").__name__)
+"""
+    assert python(code) == "True False fastapi"

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 _FEWEST_BYTES = 2**23  # a smaller file can be rewritten within one tick of the clock
-_CHUNK_BYTES = 2**24  # between two chunks, a thread may wait 5 ms for Python's lock
+_CHUNK_BYTES = 2**18
+_BACKGROUND_CHUNK_BYTES = 2**24  # between two, a thread may wait 5 ms for Python's lock
 _MOST_KNOWN = 256
 _READERS = 8
 
@@ -41,22 +42,21 @@ def version_of(path: Path) -> Version:
     )
 
 
-def sha256(path: Path) -> str:
+def sha256(path: Path, chunk_bytes: int = _CHUNK_BYTES) -> str:
     if path.stat().st_size <= _FEWEST_BYTES:
-        return _of_file(path)
+        return _of_file(path, chunk_bytes)
     version = version_of(path)
     with _hashing.setdefault(version, threading.Lock()):
         try:
-            learn({version: (found := known.get(version) or _of_file(path))})
+            learn({version: (found := known.get(version) or _of_file(path, chunk_bytes))})
         finally:
             _hashing.pop(version, None)
     return found
 
 
-def _of_file(path: Path) -> str:
-    hasher = hashlib.sha256()
+def _of_file(path: Path, chunk_bytes: int) -> str:
+    hasher, chunk = hashlib.sha256(), memoryview(bytearray(chunk_bytes))
     with path.open("rb") as file:
-        chunk = memoryview(bytearray(min(path.stat().st_size + 1, _CHUNK_BYTES)))
         while count := file.readinto(chunk):
             hasher.update(chunk[:count])
     return hasher.hexdigest()
@@ -77,7 +77,7 @@ def start(path: Path) -> None:
     def work() -> None:
         with suppress(OSError, ValueError):
             if path.stat().st_size > _FEWEST_BYTES:
-                sha256(path)
+                sha256(path, _BACKGROUND_CHUNK_BYTES)
 
     threading.Thread(target=work, daemon=True).start()
 
@@ -99,11 +99,12 @@ def _read_in_parts(path: Path, size: int) -> bytes:
     def read_part(start: int) -> None:
         with path.open("rb") as file, content.getbuffer() as whole:
             file.seek(start)
-            file.readinto(whole[start : start + _CHUNK_BYTES])
+            file.readinto(whole[start : start + part])
 
     content = io.BytesIO(bytes(size))  # it gives its buffer out again, with no copy
+    part = size // _READERS + 1
     with ThreadPoolExecutor(_READERS) as pool:
-        list(pool.map(read_part, range(0, size, _CHUNK_BYTES)))
+        list(pool.map(read_part, range(0, size, part)))
     return content.getvalue()
 
 
