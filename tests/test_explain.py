@@ -125,6 +125,14 @@ def test_a_stage_that_changed_the_graph_is_found_at_its_node():
     assert '"to_m" (Tanh) takes it from 0 to' in said and "by rewriting" in said
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_an_output_of_another_shape_is_not_laid_to_rounding(precision):
+    text = "(float[batch,16] x) => (float[rows,16] y) { t = Tanh(x)\n y = %s }"
+    wrong = [swapped(text % "Concat<axis=0>(t, t)")[0], "swap.before=convert"]
+    words = [graphs.write(text % "Neg(t)"), *CPU, f"precision={precision}", *wrong]
+    assert explained(failed(*words), "explain.allow_code=true").explanation.cause == "rewriting"
+
+
 FAULTY = """
 from trtflow import TrtflowError
 import onnx

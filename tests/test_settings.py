@@ -255,3 +255,10 @@ def test_digits_in_yaml_are_decimal_or_text():
         32,
     ]
     assert (result.config["seed"], result.config["tracking"]["experiment"]) == (10, "12:30")
+
+
+@pytest.mark.parametrize("key", ["validate.max_drop", "validate.waive", "convert.fp32"])
+def test_null_empties_a_list(key):
+    stage, name = key.split(".")
+    job = Job.of(compose([f"stages.{key}=null"]), ())
+    assert next(each for each in job.stages if each.name == stage).settings[name] == ()

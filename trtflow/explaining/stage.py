@@ -104,7 +104,7 @@ def explain(
         found = Explanation(None, trace.suspects, trace.nodes)
     if not record.validation.passed:
         is_own = has_run and not trace.explains(worst)
-        cause = "library" if is_own else trace.suspects[0].cause if trace.suspects else "rounding"
+        cause = "library" if is_own else trace.cause
         found = replace(found, cause=cause, suspects=() if is_own else trace.suspects)
         facts["cause"] = _CAUSES[cause]
         if is_own and not can_run:

@@ -121,6 +121,8 @@ def check(owner: Any, values: object, prefix: str = "") -> dict[str, Any]:
 def _convert(setting: Setting, value: Any, key: str) -> Any:
     if dataclasses.is_dataclass(setting.type) and isinstance(setting.type, type):
         return setting.type(**check(setting.type, value, f"{key}."))
+    if value is None and setting.default == ():
+        return ()
     if typing.get_origin(setting.type) is tuple and value is not None:
         value = value if isinstance(value, list | tuple) else [value]
         item = typing.get_args(setting.type)[0]

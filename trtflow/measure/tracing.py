@@ -34,6 +34,11 @@ class Trace:
     right: Arrays
     leading: Collection[str | None]
     """The names of those that lead to an output in question."""
+    usual_cause: Cause
+
+    @property
+    def cause(self) -> Cause:
+        return self.suspects[0].cause if self.suspects else self.usual_cause
 
     @property
     def suspects(self) -> tuple[NodeError, ...]:
@@ -96,12 +101,14 @@ def trace(
 
     def trace_of(graph: ir.Model, cause: Cause) -> Trace:
         got, got_taps = taps.tap(graph, shared, inputs, context.cache.new_folder())
-        return Trace(
-            _node_errors(nodes, got_taps, right_taps, quantized, cause), got, right, leading
-        )
+        errors = _node_errors(nodes, got_taps, right_taps, quantized, cause)
+        return Trace(errors, got, right, leading, cause)
 
     is_lowered = facts_of(built, context).precision != FP32
     plain = trace_of(rounded, "rounding" if is_lowered else "rewriting")
+    is_reshaped = any(plain.got[name].shape != right[name].shape for name in right)
+    if is_lowered and is_reshaped and not facts_of(model, context).has_decisions:
+        return replace(plain, leading=(), usual_cause="rewriting")  # no rounding changes a shape
     if with_tf32 is None or is_lowered or plain.explains(with_tf32):
         return plain
     truncated = trace_of(taps.prepared(with_rounding(built, tf32=True)), "tf32")

@@ -17,6 +17,7 @@ from trtflow.config.precisions import PRECISIONS
 from trtflow.report import charts
 from trtflow.report.charts import Chart, Datum, Link
 from trtflow.report.ranking import NOISE_FLOOR, Row, Search
+from trtflow.report.terminal import in_bytes
 
 _MOST_BOLD_LINES = 8
 _SLOWEST = 10
@@ -90,7 +91,7 @@ def template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        figure=_figure, error=_error, size=_size, precision=_precision, shapes=spell_shapes
+        figure=_figure, error=_error, size=in_bytes, precision=_precision, shapes=spell_shapes
     )
     environment.globals.update(
         HEIGHT=charts.HEIGHT, WIDTHS=charts.WIDTHS, NOISE_FLOOR=NOISE_FLOOR, SLOWEST=_SLOWEST
@@ -247,10 +248,3 @@ def _figure(value: float) -> str:
 
 def _error(value: float | None) -> str:
     return "not checked" if value is None else f"{value:.1e}" if value else "0"
-
-
-def _size(count: int) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:,.1f} {unit}"
-    return f"{count} B"

@@ -19,7 +19,15 @@ from trtflow.artifacts import (
 )
 from trtflow.records.result import SWEEP_FILE, Result
 from trtflow.report import accuracy
-from trtflow.report.terminal import STYLES, console, mlflow_lines, ms, resume_command, table
+from trtflow.report.terminal import (
+    STYLES,
+    console,
+    in_bytes,
+    mlflow_lines,
+    ms,
+    resume_command,
+    table,
+)
 from trtflow.system.errors import listed
 
 KEPT_HIGHER = "kept higher: "
@@ -51,7 +59,7 @@ def summarize(result: Result) -> None:
             f"{result.status}: {engine.precision} engine for {engine.library}",
             style=STYLES[result.status],
         )
-        out.print(f"engine:  {engine.path}  ({engine.bytes / 1e6:.1f} MB)")
+        out.print(f"engine:  {engine.path}  ({in_bytes(engine.bytes)})")
     elif not (result.description or result.difference):
         out.print(f"folder:  {result.folder}")
     if result.mlflow:

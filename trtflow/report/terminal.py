@@ -37,6 +37,13 @@ def ms(timing: Timing | None) -> str:
     return f"{timing.median:.3f} ±{(timing.ci_high - timing.ci_low) / 2:.3f}" if timing else "-"
 
 
+def in_bytes(count: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count} B"
+
+
 def resume_command(folder: Path) -> str:
     return shlex.join(["python", "-m", "trtflow", f"resume={folder}"])
 
