@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -72,7 +74,7 @@ def test_links_copies_and_threads_share_one_hash(large, hashed):
     files.link(large, Path("link"))
     files.copy(Path("link"), Path("copy"))
     assert hashing.of_each(map(Path, ["large", "link", "copy"])) == [SHA256] * 3
-    assert hashed == ["large"]
+    assert hashed == ["large"] and hashing.read(Path("copy")) == (CONTENT, SHA256)
 
 
 @pytest.mark.parametrize("name", ["large", "link", "copy"])
@@ -83,7 +85,7 @@ def test_a_changed_file_is_hashed_again(large, name):
     change_one_byte(path := Path(name))
     files.link(path, Path("later"))
     right = hashlib.sha256(path.read_bytes()).hexdigest()
-    assert hashing.read(path) == (path.read_bytes(), right)
+    assert hashing.read(path) == (path.read_bytes(), None)
     assert hashing.sha256(path) == hashing.sha256(Path("later")) == right != SHA256
 
 
@@ -97,7 +99,7 @@ def test_a_file_that_is_replaced_as_it_is_read_gives_one_whole_version(large, mo
         return read(*call)
 
     monkeypatch.setattr(hashing, "_read_in_parts", replaced_first)
-    assert hashing.read(large) == (other, hashlib.sha256(other).hexdigest())
+    assert hashing.read(large) == (other, None)
 
 
 def test_hashes_go_to_a_worker_and_come_back(large, hashed):
@@ -123,22 +125,34 @@ def test_a_build_hashes_its_model_once_and_its_plan_in_the_builder(hashed):
     assert result.engine.sha256 == hashlib.sha256(result.engine.path.read_bytes()).hexdigest()
 
 
-def test_an_engine_that_changes_after_its_run_does_not_load():
-    result = run("pipeline=build", "backend=onnxruntime", wide_model())
-    trtflow.load(result.engine.path).close()
-    change_one_byte(result.engine.path)
-    with pytest.raises(TrtflowError, match="checksum"):
-        trtflow.load(result.engine.path)
-
-
 def test_a_cached_graph_in_shards_has_the_hash_of_its_survey_and_is_checked_whole(monkeypatch):
     monkeypatch.setattr(io, "_SMALLEST_SHARD", 2**20)
     words = ["pipeline=build", "precision=fp16", "backend=onnxruntime", wide_model()]
     first = run(*words)
     shards = sorted(Path("outputs/cache/entries").glob("*/converted*.data"))
     assert len(shards) == 3
-    monkeypatch.setattr(lowering, "note_alone", lambda *_: None)
+    monkeypatch.setattr(lowering, "list_weights_beside", lambda *_: None)
     assert statuses(run(*words))["build"] == "cached"
     change_one_byte(shards[-1])
     again = run(*words)
     assert statuses(again)["convert"] == "done" and again.engine.sha256 == first.engine.sha256
+
+
+def test_a_users_load_hashes_what_it_reads_whatever_is_known():
+    engine = run("pipeline=build", "backend=onnxruntime", wide_model()).engine
+    change_one_byte(engine.path)
+    hashing.learn({hashing.version_of(engine.path): engine.sha256})
+    with pytest.raises(TrtflowError, match="checksum"):
+        trtflow.load(engine.path)
+
+
+def test_a_thread_that_outlives_the_main_one_loads_an_engine():
+    engine = run("pipeline=build", "backend=onnxruntime", wide_model()).engine
+    code = f"""
+import threading, trtflow
+def serve():
+    threading.main_thread().join()
+    print(trtflow.load({str(engine.path)!r}).inputs[0].name)
+threading.Thread(target=serve).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "x\n"

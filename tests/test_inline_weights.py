@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 import graphs
+from conftest import run
 from graphs import noise
 from trtflow.backends.tensorrt import library
 from trtflow.backends.tensorrt.parser import Parsed, describe
@@ -93,3 +94,12 @@ def test_a_model_is_described_with_its_weights_in_place_whatever_its_name(name):
         assert Parsed(library.load("rtx"), path, light).ok
     inputs, outputs = describe("rtx", (), None, path, light, survey(path))
     assert (inputs[0].shape, outputs[0].shape) == ((-1, 300), (-1, 257))
+
+
+@pytest.mark.parametrize(("dtype", "stays"), [(np.float32, True), (np.int8, False)])
+def test_weights_that_cannot_stay_in_the_file_are_not_sent_to_the_parser(monkeypatch, dtype, stays):
+    sent, as_external = [], inline_weights.as_external
+    monkeypatch.setattr(inline_weights, "as_external", lambda p: sent.append(p) or as_external(p))
+    text = "(float[n,300] x) => (float[n,257] y) { f = Cast<to=1>(w)\n y = MatMul(x, f) }"
+    run("pipeline=inspect", graphs.write(text, w=noise(300, 257).astype(dtype)))
+    assert bool(sent) == stays

@@ -38,8 +38,8 @@ def content_hash(path: Path, context: Context) -> str:
     return digest([path, *weights]) if weights else hashing.sha256(path)
 
 
-def note_alone(path: Path, context: Context) -> None:
-    """For a graph whose folder holds nothing else but its weights: its hash then needs no survey."""
+def list_weights_beside(path: Path, context: Context) -> None:
+    """Tell `content_hash` that the folder's other files are the graph's weights, to save a survey."""
     context.once(_weights_key(path), lambda: sorted({*path.parent.iterdir()} - {path}))
 
 

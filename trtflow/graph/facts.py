@@ -61,6 +61,8 @@ class Facts:
     """What the builder gets in another form, and the reference as it is."""
     with_quantized_weights: tuple[str, ...]
     """Operators."""
+    is_mostly_inline_floats: bool
+    """Whether nearly all of the file is weights that a reader can leave in it."""
     has_namesakes: bool
     """Whether a node only has the name of a standard operator."""
 

@@ -27,6 +27,7 @@ def survey(path: Path) -> Facts:
     tensors = [value.const_value for value in io.initializers(model)]
     external = [t for t in tensors if isinstance(t, ir.ExternalTensor)]
     ends = sorted((str(t.location), (t.offset or 0) + t.nbytes) for t in external)
+    inline = sum(t.nbytes for t in tensors if isinstance(t, ir.LazyTensor))
     operators = Counter(node.op_type for node in graph.all_nodes())
     for value in graph.inputs:
         if isinstance(value.type, ir.TensorType) and value.shape is None:
@@ -57,6 +58,7 @@ def survey(path: Path) -> Facts:
         repairs=tuple(repairs),
         expansions=tuple(expansions),
         with_quantized_weights=tuple(op for op in WEIGHTED if quantized_weights(model, [op])),
+        is_mostly_inline_floats=inline > 0.9 * path.stat().st_size,
         has_namesakes=any(why_not_standard(n.domain, n.op_type) for n in graph.all_nodes()),
     )
 

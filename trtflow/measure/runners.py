@@ -37,6 +37,7 @@ def load_options(machine: Machine) -> dict[str, Any]:
         "device": machine.device,
         "kernel_cache": machine.kernel_cache,
         "prepare": False,
+        "trusts_known_hash": True,
         "key_file": machine.encryption.key_file,
         "decryption_library": machine.encryption.library,
         "plugins": machine.tensorrt.plugins,

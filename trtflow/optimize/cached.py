@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trtflow import backends
 from trtflow.artifacts import Context, Network, Optimization, Profiles, Settings
-from trtflow.graph.cached import content_hash, note_alone, versions
+from trtflow.graph.cached import content_hash, list_weights_beside, versions
 from trtflow.optimize import catalog
 
 
@@ -34,5 +34,5 @@ def rewritten(
 
     key = (content_hash(network.path, context), chosen, versions())
     if found := context.cached(key, make) if chosen else None:
-        note_alone(found[0], context)
+        list_weights_beside(found[0], context)
     return found

@@ -8,7 +8,7 @@ from trtflow.artifacts import Context, Conversion, Model, Network, Profiles
 from trtflow.backends import Backend
 from trtflow.config.precisions import FP16, precision_named
 from trtflow.config.settings import Sampling
-from trtflow.graph.cached import content_hash, note_alone, versions
+from trtflow.graph.cached import content_hash, list_weights_beside, versions
 from trtflow.graph.facts import WEIGHTED, Scale, Seen
 from trtflow.precision.calibration import Calibration
 from trtflow.precision.request import Request
@@ -94,7 +94,7 @@ class Lowering:
             path, request = folder / "converted.onnx", first
             for _ in range(_MOST_RETREATS):
                 context.progress("rewriting")
-                for earlier in folder.iterdir():
+                for earlier in folder.iterdir():  # onnx-ir does not overwrite a shard
                     earlier.unlink()
                 conversion = convert(
                     self._path, path, self._seen, self._samples.kind, request, peaks
@@ -115,5 +115,5 @@ class Lowering:
 
         builder = (backend.library, backend.fingerprint()) if tries_out else None
         path, conversion = context.cached((self._key, first, peaks, builder), make)
-        note_alone(path, context)
+        list_weights_beside(path, context)
         return path, conversion

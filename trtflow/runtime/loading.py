@@ -23,15 +23,20 @@ def load(
     key: bytes | str | None = None,
     key_file: PathLike | None = None,
     decryption_library: PathLike | None = None,
+    trusts_known_hash: bool = False,
     **options: Any,
 ) -> LoadedEngine:
-    """Check it against its manifest, decrypt it, and hand it to its backend's loader."""
+    """Check it against its manifest, decrypt it, and hand it to its backend's loader.
+
+    Only a run sets `trusts_known_hash`, for the file that it has just written.
+    """
     if isinstance(source, bytes | bytearray | memoryview):
         path, content, manifest = Path("the engine"), bytes(source), None
     else:
         path = find_engine(Path(source))
-        (content, sha256), manifest = hashing.read(path), read_manifest(path)
-        if manifest:
+        content, known = hashing.read(path) if trusts_known_hash else (path.read_bytes(), None)
+        if manifest := read_manifest(path):
+            sha256 = known or hashlib.sha256(content).hexdigest()
             check_integrity(path, manifest, len(content), sha256)
     files = (key_file, decryption_library)
     secret = Encryption(*(Path(each).expanduser() if each else None for each in files))

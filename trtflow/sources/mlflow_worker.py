@@ -94,14 +94,16 @@ def prepare() -> None:
     # MLflow's own default is to retry a server that is down for over four minutes.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
-    gc.set_threshold(1_000_000)  # its imports make many objects, and hardly any garbage
     # Recording needs none of these, and mlflow-skinny runs without them. docs/measurements.md has the gain.
     stand_ins: dict[str, Any] = dict.fromkeys(("numpy", "pandas", "pyarrow", "scipy"))
     stand_ins["fastapi"] = SimpleNamespace(HTTPException=RuntimeError)  # for its gateway server
     unneeded = stand_ins.keys() - sys.modules.keys()
     sys.modules.update({name: stand_ins[name] for name in unneeded})
+    gc.disable()  # the import makes many objects, which all stay
     try:
         import mlflow  # noqa: F401
     finally:
+        gc.freeze()
+        gc.enable()
         for name in unneeded:
             del sys.modules[name]

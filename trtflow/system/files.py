@@ -44,7 +44,8 @@ def link(source: Path, target: Path) -> None:
         os.link(source.resolve(), target)
     except OSError:
         shutil.copyfile(source, target)
-    if hashing.version_of(source)._replace(changed=before.changed) == before:
+    but_for_the_link = hashing.version_of(source)._replace(changed=before.changed)
+    if but_for_the_link == before:
         _pass_hash_on(before, source, target)
 
 
@@ -71,6 +72,7 @@ class Watched:
             return True
         if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
             return True
+        # A copy that keeps the old date changes only this time, but so does a new link to the file.
         if now.st_ctime_ns != then.st_ctime_ns and hashing.sha256(self._path) != self._sha256:
             return True
         self._stat = now

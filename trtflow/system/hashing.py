@@ -5,7 +5,7 @@ import io
 import os
 import threading
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures  # a loader may import this too late for a pool, as Python exits
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Version(NamedTuple):
     size: int
     modified: int
     changed: int
-    """A copy that keeps the old date moves only this time, and so does a new link to the file."""
+    """Its ctime."""
 
 
 known: dict[Version, str] = {}
@@ -48,7 +48,8 @@ def sha256(path: Path, chunk_bytes: int = _CHUNK_BYTES) -> str:
     version = version_of(path)
     with _hashing.setdefault(version, threading.Lock()):
         try:
-            learn({version: (found := known.get(version) or _of_file(path, chunk_bytes))})
+            found = known.get(version) or _of_file(path, chunk_bytes)
+            learn({version: found})
         finally:
             _hashing.pop(version, None)
     return found
@@ -66,7 +67,7 @@ def of_each(paths: Iterable[Path]) -> list[str]:
     """The large ones side by side."""
     paths = list(paths)
     large = [path for path in paths if path.stat().st_size > _FEWEST_BYTES]
-    with ThreadPoolExecutor() as pool:
+    with futures.ThreadPoolExecutor() as pool:
         found = dict(zip(large, pool.map(sha256, large), strict=True))
     return [found.get(path) or sha256(path) for path in paths]
 
@@ -82,15 +83,14 @@ def start(path: Path) -> None:
     threading.Thread(target=work, daemon=True).start()
 
 
-def read(path: Path) -> tuple[bytes, str]:
-    """Its content, and the hash of that."""
+def read(path: Path) -> tuple[bytes, str | None]:
+    """Its content, and its hash if that is known."""
     version = version_of(path)
-    if version.size > _FEWEST_BYTES:
+    if version in known:
         content = _read_in_parts(path, version.size)
         if version_of(path) == version:
-            return content, known.get(version) or hashlib.sha256(content).hexdigest()
-    content = path.read_bytes()
-    return content, hashlib.sha256(content).hexdigest()
+            return content, known.get(version)
+    return path.read_bytes(), None
 
 
 def _read_in_parts(path: Path, size: int) -> bytes:
@@ -103,14 +103,14 @@ def _read_in_parts(path: Path, size: int) -> bytes:
 
     content = io.BytesIO(bytes(size))  # it gives its buffer out again, with no copy
     part = size // _READERS + 1
-    with ThreadPoolExecutor(_READERS) as pool:
+    with futures.ThreadPoolExecutor(_READERS) as pool:
         list(pool.map(read_part, range(0, size, part)))
     return content.getvalue()
 
 
 def write(path: Path, content: memoryview) -> None:
     """It is hashed as it is written."""
-    with ThreadPoolExecutor(1) as pool:
+    with futures.ThreadPoolExecutor(1) as pool:
         hasher = pool.submit(hashlib.sha256, content)
         path.write_bytes(content)
     learn({version_of(path): hasher.result().hexdigest()})

@@ -111,9 +111,11 @@ class TensorRT(Backend):
     def parse(self, path: Path, context: Context) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         device = self._gpu(BuildOptions())
         facts = facts_of(path, context)
-        from trtflow.graph import inline_weights
+        light = None
+        if facts.is_mostly_inline_floats:
+            from trtflow.graph import inline_weights
 
-        light = None if facts.weights else inline_weights.as_external(path)
+            light = inline_weights.as_external(path)
         parsed = self._call("parser.describe", context, None, device, path, light, facts)
         if self.library.name == "rtx" and "Conv" in facts.operators:  # for mending a race
             for worker in spare:

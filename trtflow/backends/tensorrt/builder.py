@@ -68,6 +68,7 @@ def build(
         if not (unfusing.unfuse(model, kernels) or is_first):
             break
         content = onnx_ir.to_proto(model).SerializeToString()
+        del built  # or two plans would be in memory
         built = _build(api, plugins, gpu, path, content, profiles, options, target)
     if not isinstance(built, _Built):
         return built
