@@ -285,3 +285,30 @@ def count(context: Context, *, table: Table) -> None:
     for text in ("a", "abc"):
         Path("t.txt").write_text(text)
         assert run(*words).metrics["size"] == len(text)
+
+
+TOUCHING = """
+import os, shutil, time
+def touch(*, how: str) -> None:
+    time.sleep(0.02)  # a tick of the clock
+    if how == "and back":
+        shutil.copy2("m.onnx", "kept.onnx")
+        shutil.copy2("new.onnx", "m.onnx")
+        shutil.copy2("kept.onnx", "m.onnx")
+    elif how == "link":
+        os.link("m.onnx", "other.onnx")
+    else:
+        os.chmod("m.onnx", 0o400)
+"""
+
+
+@pytest.mark.parametrize("how", ["and back", "link", "chmod"])
+def test_a_model_that_is_replaced_and_put_back_has_changed(how):
+    Path("mine.py").write_text(TOUCHING)
+    graphs.dense("new.onnx", seed=1)
+    words = ["pipeline=build", graphs.dense(), "+dims.batch=2", "backend=onnxruntime"]
+    words += ["+stages.e._target_=mine.touch", "e.before=build", f"e.how={how}"]
+    if how == "and back":
+        assert "changed while" in refused(*words)
+    else:
+        assert run(*words).engine

@@ -156,3 +156,10 @@ def serve():
 threading.Thread(target=serve).start()
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "x\n"
+
+
+def test_a_tensor_that_is_larger_than_a_shard_gives_no_warning(monkeypatch, caplog):
+    monkeypatch.setattr(io, "_SMALLEST_SHARD", 2**10)
+    graphs.dense()
+    io.save_for_cache(io.load(Path("m.onnx")), Path("saved.onnx"))
+    assert not caplog.records

@@ -314,3 +314,19 @@ def test_samples_that_changed_since_the_run_are_not_uploaded(made_store):
     upload = run("pipeline=upload", f"run={built.folder}", "tracking.log_data=true")
     assert "d.npz has changed" in upload.warnings[0]
     assert trtflow.Result.read(built.folder).mlflow and not list(Path("outputs").glob("**/d.npz"))
+
+
+def test_a_model_that_changed_since_the_run_is_said_not_to_be_stored(made_store):
+    made_store("outputs/mlflow.db")
+    built = run(RUNS_HERE, graphs.dense(), "+dims.batch=2", "pipeline=build")
+    graphs.dense(seed=1)
+    assert "m.onnx has changed" in run("pipeline=upload", f"run={built.folder}").warnings[0]
+
+
+def test_storing_a_model_leaves_its_file_untouched_for_other_runs(made_store):
+    made_store("outputs/mlflow.db")
+    model, before = graphs.dense(), Path("m.onnx").stat()
+    assert run(ON, RUNS_HERE, model, "+dims.batch=2", "pipeline=build").mlflow.source_uri
+    assert Path("m.onnx").stat().st_ctime_ns == before.st_ctime_ns
+    (stored,) = Path("outputs/mlartifacts").rglob("onnx/model.onnx")
+    assert not stored.is_symlink() and stored.read_bytes() == Path("m.onnx").read_bytes()

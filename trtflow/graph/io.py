@@ -117,12 +117,13 @@ def save(model: ir.Model, path: Path, *, external: bool = False) -> Path:
 
     With `external`, any does. That is several times as fast to write, and to read again.
     """
-    return _save(model, path, external=external or _weight_bytes(model) > _INLINE_LIMIT)
+    return _save(model, path, external=external or sum(_weight_bytes(model)) > _INLINE_LIMIT)
 
 
 def save_for_cache(model: ir.Model, path: Path) -> Path:
     """With its weights in several files, which are hashed side by side."""
-    shard = max(_weight_bytes(model) // _SHARDS, _SMALLEST_SHARD)
+    sizes = _weight_bytes(model)
+    shard = max(sum(sizes) // _SHARDS, _SMALLEST_SHARD, *sizes)
     return _save(model, path, external=True, shard=shard)
 
 
@@ -133,8 +134,8 @@ def _save(model: ir.Model, path: Path, *, external: bool, shard: int | None = No
     return path
 
 
-def _weight_bytes(model: ir.Model) -> int:
-    return sum(value.const_value.nbytes for value in initializers(model) if value.const_value)
+def _weight_bytes(model: ir.Model) -> list[int]:
+    return [value.const_value.nbytes for value in initializers(model) if value.const_value]
 
 
 def skeleton(model: ir.Model) -> onnx.ModelProto:

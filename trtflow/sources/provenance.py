@@ -148,7 +148,7 @@ def _first_match(
         + "\n  ".join(
             [
                 *tried,
-                f"Say where it is:  {key}=PATH  With {key}=null, the places on record are tried.",
+                f"Say where it is, or give null to try the places on record:  {key}=PATH",
             ]
         )
     )

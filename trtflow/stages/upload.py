@@ -15,7 +15,7 @@ def upload(settings: Settings, context: Context) -> Description:
     folder, to = Path(settings.run or "").expanduser().absolute(), Destination.of(settings)
     if settings.run and (folder / FILE).exists():
         tracked = tracker.record(to, folder)
-        if why := not_uploaded(to, Result.read(folder)):
+        for why in not_uploaded(to, Result.read(folder)):
             context.warn(why)
         if (folder / SWEEP_FILE).exists():  # a tuning run's trials
             tracker.settle(replace(to, log_engines="none"), folder)

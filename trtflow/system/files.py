@@ -49,6 +49,15 @@ def link(source: Path, target: Path) -> None:
         _pass_hash_on(before, source, target)
 
 
+def symlink(source: Path, target: Path) -> None:
+    """Unlike `link`, it leaves the file's times as they are, and copies nothing to another disk."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.symlink_to(source.absolute())
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 def _pass_hash_on(version: hashing.Version, *paths: Path) -> None:
     if sha256 := hashing.known.get(version):
         hashing.learn({hashing.version_of(path): sha256 for path in paths})
@@ -72,8 +81,17 @@ class Watched:
             return True
         if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
             return True
-        # A copy that keeps the old date changes only this time, but so does a new link to the file.
-        if now.st_ctime_ns != then.st_ctime_ns and hashing.sha256(self._path) != self._sha256:
+        if now.st_ctime_ns == then.st_ctime_ns:
+            return False
+        # A copy that keeps the old date changes only this time, also if the file is then put back.
+        # So do a link to the file, and new permissions.
+        has_links = max(now.st_nlink, then.st_nlink) > 1
+        is_explained = has_links or _permissions(now) != _permissions(then)
+        if not is_explained or hashing.sha256(self._path) != self._sha256:
             return True
         self._stat = now
         return False
+
+
+def _permissions(stat: os.stat_result) -> tuple[int, int, int]:
+    return stat.st_mode, stat.st_uid, stat.st_gid

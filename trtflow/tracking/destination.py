@@ -1,6 +1,6 @@
 """Where a run is recorded, and under what name."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,13 +28,15 @@ class Destination:
         return cls(store, tracking.experiment, output_dir, tracking.log_engines, tracking.log_data)
 
 
-def not_uploaded(to: Destination, result: Result) -> str | None:
-    """Why a recorded run's samples are not in MLflow, if they were asked for. A function's never are."""
-    data, is_stored = result.data, result.mlflow and result.mlflow.data_uri
-    if is_stored or not (to.log_data and data and Path(data.uri).is_absolute()):
-        return None
-    why = f"{data.uri} has changed, or names files outside its folder"
-    return f"the samples are not uploaded: {why}."
+def not_uploaded(to: Destination, result: Result) -> Iterator[str]:
+    """Why a recorded run's model, or samples that were asked for, are not in MLflow."""
+    model, data, tracked = result.model, result.data, result.mlflow
+    if tracked and model and not (tracked.source_uri or model.is_derived or result.encrypted):
+        yield f"the model is not stored in MLflow: {model.uri} has changed, or is gone."
+    # A function's samples are never uploaded.
+    if tracked and to.log_data and data and Path(data.uri).is_absolute() and not tracked.data_uri:
+        why = f"{data.uri} has changed, or names files outside its folder"
+        yield f"the samples are not uploaded: {why}."
 
 
 def run_name(config: Mapping[str, Any]) -> str:

@@ -131,8 +131,8 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
         logged = recorded.data.params  # by an earlier attempt; params can't change
         log_fields(client, run_id, fields.run_params(result) | logged, fields.metrics(result), tags)
         result = replace(result, mlflow=tracked)
-        if why := not_uploaded(to, result):
-            result = replace(result, warnings=tuple(dict.fromkeys((*result.warnings, why))))
+        warnings = dict.fromkeys((*result.warnings, *not_uploaded(to, result)))
+        result = replace(result, warnings=tuple(warnings))
         log_records(artifacts, folder, result)
     except Exception:
         with suppress(Exception):
@@ -167,7 +167,7 @@ def _log_files(artifacts: Any, named: Mapping[str, Path], under: str, scratch: P
     """As a folder of links, which a local store copies faster than single files."""
     with tempfile.TemporaryDirectory(prefix=".upload", dir=scratch) as folder:
         for name, file in named.items():
-            files.link(file, Path(folder) / name)
+            files.symlink(file, Path(folder) / name)
         artifacts.log_artifacts(folder, under)
 
 
@@ -207,16 +207,20 @@ def _store_model(to: Destination, model: Model, scratch: Path) -> str | None:
         found = client.search_runs([experiment], query, max_results=1)
         return f"runs:/{found[0].info.run_id}/onnx/{found[0].data.tags['file']}" if found else None
 
+    parts = [path, *(path.parent / name for name in model.weights)]
+
+    def is_as_it_was_read() -> bool:
+        return path.is_file() and model.sha256 == (
+            digest(parts) if model.weights else hashing.sha256(path)
+        )
+
     if uri := stored():
         return uri
     with store.lock(to.store, "models"):
         if uri := stored():  # by whoever held the lock
             return uri
-        parts = [path, *(path.parent / name for name in model.weights)]
-        if not path.is_file() or model.sha256 != (
-            digest(parts) if model.weights else hashing.sha256(path)
-        ):
-            return None  # it has changed since the run read it
+        if not is_as_it_was_read():
+            return None
         with _opening:
             tags = {"sha256": model.sha256, "file": "model.onnx"}
             run = client.create_run(experiment, tags=tags, run_name=Path(model.uri).name)
@@ -224,8 +228,9 @@ def _store_model(to: Destination, model: Model, scratch: Path) -> str | None:
             _open[run_id] = to.store
         named = dict(zip((tags["file"], *model.weights), parts, strict=True))
         _log_files(store.artifacts(client, run), named, "onnx", scratch)
-        end(to, run_id, "FINISHED")
-    return f"runs:/{run_id}/onnx/{tags['file']}"
+        is_whole = is_as_it_was_read()
+        end(to, run_id, "FINISHED" if is_whole else "FAILED")
+    return f"runs:/{run_id}/onnx/{tags['file']}" if is_whole else None
 
 
 def _log_data(artifacts: Any, run_id: str, result: Result) -> str | None:
