@@ -158,6 +158,14 @@ threading.Thread(target=serve).start()
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "x\n"
 
 
+def test_a_graph_that_is_saved_again_leaves_no_earlier_shard(monkeypatch):
+    wide_model()
+    for shards, count in ((8, 3), (1, 1)):
+        monkeypatch.setattr(io, "_SHARDS", shards)
+        io.save_for_cache(io.load(Path("m.onnx")), Path("saved.onnx"))
+        assert len(list(Path().glob("saved*.data"))) == count
+
+
 def test_a_tensor_that_is_larger_than_a_shard_gives_no_warning(monkeypatch, caplog):
     monkeypatch.setattr(io, "_SMALLEST_SHARD", 2**10)
     graphs.dense()

@@ -122,6 +122,8 @@ def save(model: ir.Model, path: Path, *, external: bool = False) -> Path:
 
 def save_for_cache(model: ir.Model, path: Path) -> Path:
     """With its weights in several files, which are hashed side by side."""
+    for earlier in path.parent.glob(f"{path.stem}*.data"):  # onnx-ir does not overwrite a shard
+        earlier.unlink()
     sizes = _weight_bytes(model)
     shard = max(sum(sizes) // _SHARDS, _SMALLEST_SHARD, *sizes)
     return _save(model, path, external=True, shard=shard)

@@ -94,8 +94,6 @@ class Lowering:
             path, request = folder / "converted.onnx", first
             for _ in range(_MOST_RETREATS):
                 context.progress("rewriting")
-                for earlier in folder.iterdir():  # onnx-ir does not overwrite a shard
-                    earlier.unlink()
                 conversion = convert(
                     self._path, path, self._seen, self._samples.kind, request, peaks
                 )
