@@ -4,7 +4,8 @@
 
 Each model has one input, `x`, of 3x224x224 images, and is built in fp32 for a batch of 1. trtflow has
 its default stages but `benchmark`, an empty cache each time, and a new MLflow store. Each contender has
-its own cache of the driver's, which is empty in the first round.
+its own cache of the driver's, which is empty in the first round. "imports" only imports the libraries
+that `inspect` needs.
 """
 
 import sys
@@ -13,6 +14,12 @@ from pathlib import Path
 
 from sweeps import polygraphy
 from timing import TRTFLOW, commands
+
+IMPORTS = """
+import hydra, pydantic.type_adapter, rich.live
+from trtflow.graph.importing import import_onnx_ir
+import_onnx_ir()
+"""
 
 
 def main(work, model):
@@ -23,6 +30,7 @@ def main(work, model):
             "trtflow": [*ours, "+dims.batch=1", "~stages.benchmark", f"output_dir={work}/{turn}"],
             "Polygraphy": polygraphy(model, (1, 1, 1)),
             "inspect": [*ours, "pipeline=inspect", f"output_dir={work}/inspect{turn}"],
+            "imports": [sys.executable, "-c", IMPORTS],
         }
         for name, command in contenders.items():
             commands(f"  {name}", [command], CUDA_CACHE_PATH=str(work / name))

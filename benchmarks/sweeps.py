@@ -11,7 +11,8 @@ reference and no padded sizes. The floor only loads the finished plans and runs 
 The driver keeps compiled kernels outside the output folder. Each contender has such a cache of its
 own, and runs first with it empty, and then with it filled.
 
-Last comes the sweep a second time in its folder, beside Polygraphy one variant after another.
+Last comes the sweep a second time in its folder, beside Polygraphy one variant after another. Its limit
+is "MLflow alone", which imports MLflow as trtflow does, and logs the same runs without their files.
 """
 
 import itertools
@@ -47,6 +48,28 @@ context = engine.create_execution_context()
 context.set_input_shape("x", engine.get_tensor_profile_shape("x", 0)[1])
 assert context.execute_v2([int(cu.cuMemAlloc(2**25)[1]) for _ in "xy"])
 """
+RECORD = """
+import sys
+from trtflow.sources import mlflow_worker
+mlflow_worker.prepare()
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+client = MlflowClient(f"sqlite:///{sys.argv[1]}/mlflow.db")
+experiment = client.get_experiment_by_name("trtflow").experiment_id
+for data in (run.data for run in client.search_runs([experiment], max_results=13)):
+    run_id = client.create_run(experiment).info.run_id
+    metrics = [Metric(*each, 0, 0) for each in data.metrics.items()]
+    tags = [RunTag(*each) for each in data.tags.items()]
+    client.log_batch(run_id, metrics, [Param(*each) for each in data.params.items()], tags)
+    client.set_terminated(run_id)
+"""
+
+
+def again(sweep, output_dir):
+    sweep = [*sweep, f"output_dir={output_dir}"]
+    commands("trtflow, again", [sweep])
+    commands("trtflow, again, without MLflow", [[*sweep, "tracking.enabled=false"]])
+    commands("MLflow alone", [[sys.executable, "-c", RECORD, output_dir]])
 
 
 def polygraphy(model, bounds):
@@ -87,7 +110,7 @@ def main(folder):
         plans = (work / f"{state}-2").glob("2*/*/*/model.engine")
         floor = [[sys.executable, "-c", IMPORTS + READ + RUN, plan] for plan in plans]
         timed("the floor", f"{len(floor)} plans, driver's cache {state}", floor)
-    timed("trtflow", "again", [[*ours, f"output_dir={work}/filled"]])
+    again(ours, work / "filled")
     commands("Polygraphy, one after another", peers, CUDA_CACHE_PATH=str(work / "Polygraphy"))
 
 
