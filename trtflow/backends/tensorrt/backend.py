@@ -222,7 +222,7 @@ spare: list[Worker] = []
 """Starting a worker takes longer than building a small model, so a small one is kept."""
 _MOST_SPARE_BYTES = 7e8
 _MALLOC = "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=60000"
-"""RTX's builder copies the weights several times, and makes millions of small objects."""
+"""RTX's builder copies the weights several times, and makes many small objects."""
 forget_after_fork(spare.clear)
 
 
