@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from trtflow.artifacts import Context
-from trtflow.flow.digest import digest, installed
+from trtflow.flow.digest import installed
 from trtflow.graph.facts import Facts
 from trtflow.graph.importing import import_onnx_ir
-from trtflow.graph.weights import weights_file
+from trtflow.graph.weights import hash_of, weights_file
 from trtflow.system import hashing
 
 
@@ -34,8 +34,7 @@ def content_hash(path: Path, context: Context) -> str:
     def surveyed() -> list[Path]:
         return [weights_file(path, *each) for each in facts_of(path, context).weights.items()]
 
-    weights = context.once(_weights_key(path), surveyed)
-    return digest([path, *weights]) if weights else hashing.sha256(path)
+    return hash_of(path, context.once(_weights_key(path), surveyed))
 
 
 def list_weights_beside(path: Path, context: Context) -> None:

@@ -1,7 +1,10 @@
 """The files that an ONNX model consists of."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from trtflow.flow.digest import digest
+from trtflow.system import hashing
 from trtflow.system.errors import TrtflowError
 
 
@@ -15,6 +18,11 @@ def weights_file(model: Path, name: str, size: int = 0) -> Path:
     if path.stat().st_size < size:
         raise TrtflowError(f"{path} is cut short: {path.stat().st_size} of {size} bytes.")
     return path
+
+
+def hash_of(model: Path, weights: Sequence[Path]) -> str:
+    """Records store this. Without external weights, it is the file's own SHA-256."""
+    return digest([model, *weights]) if weights else hashing.sha256(model)
 
 
 def _homes(model: Path) -> list[Path]:

@@ -14,11 +14,11 @@ from trtflow.artifacts import Model
 from trtflow.config.settings import Preprocess, Sampling
 from trtflow.flow.cache import Cache
 from trtflow.flow.context import Context
-from trtflow.flow.digest import digest
+from trtflow.graph.weights import hash_of
 from trtflow.records.manifest import kernels_path, manifest_path, read_manifest
 from trtflow.records.result import DERIVED, FILE, SWEEP_FILE, Result, Tracked
 from trtflow.sources import mlflow_store
-from trtflow.system import files, hashing, worker
+from trtflow.system import files, worker
 from trtflow.system.errors import TrtflowError
 from trtflow.tracking import fields, store
 from trtflow.tracking.destination import RUN_FILE, Destination, not_uploaded, run_name
@@ -207,12 +207,10 @@ def _store_model(to: Destination, model: Model, scratch: Path) -> str | None:
         found = client.search_runs([experiment], query, max_results=1)
         return f"runs:/{found[0].info.run_id}/onnx/{found[0].data.tags['file']}" if found else None
 
-    parts = [path, *(path.parent / name for name in model.weights)]
+    weights = [path.parent / name for name in model.weights]
 
     def is_as_it_was_read() -> bool:
-        return path.is_file() and model.sha256 == (
-            digest(parts) if model.weights else hashing.sha256(path)
-        )
+        return path.is_file() and hash_of(path, weights) == model.sha256
 
     if uri := stored():
         return uri
@@ -226,7 +224,7 @@ def _store_model(to: Destination, model: Model, scratch: Path) -> str | None:
             run = client.create_run(experiment, tags=tags, run_name=Path(model.uri).name)
             run_id = run.info.run_id
             _open[run_id] = to.store
-        named = dict(zip((tags["file"], *model.weights), parts, strict=True))
+        named = dict(zip((tags["file"], *model.weights), (path, *weights), strict=True))
         _log_files(store.artifacts(client, run), named, "onnx", scratch)
         is_whole = is_as_it_was_read()
         end(to, run_id, "FINISHED" if is_whole else "FAILED")
