@@ -15,7 +15,7 @@ from mlflow import MlflowClient
 
 import graphs
 import trtflow
-from conftest import HAS_GPU, QUICK, RIGHT, cli, free_port, refused, run, statuses
+from conftest import HAS_GPU, QUICK, RIGHT, cli, free_port, refused, run, soon, statuses
 from graphs import noise
 from trtflow.records.result import Result
 from trtflow.report.ranking import rank
@@ -208,6 +208,69 @@ def test_two_sweeps_start_together_on_a_new_store():
     client = MlflowClient(f"sqlite:///{Path('outputs/mlflow.db').absolute()}")
     runs = client.search_runs([client.get_experiment_by_name("trtflow").experiment_id])
     assert [each.info.status for each in runs] == ["FINISHED"] * 8
+
+
+ON_MANY_CORES = """
+from trtflow import cli
+from trtflow.sources import mlflow_worker
+mlflow_worker.cores = lambda: 10
+cli.main()
+"""
+
+
+def recorders_of(pid):
+    """Of the command's workers, only MLflow's has workers of its own here."""
+    return [each for child in psutil.Process(pid).children() for each in child.children()]
+
+
+def has_open(process, name):
+    return any(file.path.endswith(name) for file in process.open_files())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", ["nothing", "a recorder", "the command"])
+def test_several_processes_record_a_sweep(killed):
+    Path("hold").touch()
+    words = ["-m", "seed=range(2,10)", "jobs=1", add("hold"), *CPU]
+    with subprocess.Popen([sys.executable, "-c", ON_MANY_CORES, *words]) as process:
+        try:
+            assert soon(Path("holding").exists)
+            first, second = recorders_of(process.pid)
+            assert soon(lambda: has_open(first, "mlflow.db") and has_open(second, "mlflow.db"))
+            assert soon((only_sweep() / ".mlflow-run").exists)
+            if killed != "nothing":
+                (first if killed == "a recorder" else process).kill()
+        finally:
+            Path("hold").unlink()
+    assert soon(lambda: all(not p.is_running() or p.status() == "zombie" for p in (first, second)))
+    if killed == "the command":
+        assert cli(f"resume={only_sweep()}").returncode == 0
+    client = MlflowClient(f"sqlite:///{Path('outputs/mlflow.db').absolute()}")
+    runs = children(client, (only_sweep() / ".mlflow-run").read_text())
+    assert [each.info.status for each in runs] == ["FINISHED"] * 8
+    on_disk = {Result.read(only_sweep() / str(number)).mlflow.run_id for number in range(8)}
+    assert on_disk == {each.info.run_id for each in runs}
+
+
+@pytest.mark.slow
+def test_a_recorder_takes_its_share_of_the_records(made_store):
+    folder = sweep("seed=range(8)", "pipeline=build", "backend=onnxruntime").folder
+    store = f"sqlite:///{made_store(Path('mlflow.db').absolute())}"
+    code = f"""
+import time
+from pathlib import Path
+from trtflow.tracking import recorders, runs
+from trtflow.tracking.destination import Destination
+runs.record = lambda *_: time.sleep(0.01)
+recorders.start(1)
+recorders.open_store({store!r})
+while recorders._idle.qsize() < recorders.AT_ONCE:
+    time.sleep(0.05)
+for each in Path({str(folder)!r}).glob("[0-9]"):
+    recorders.record(Destination({store!r}, None, Path.cwd()), each, None, None)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+    assert sum(bool(Result.read(each).mlflow) for each in folder.glob("[0-9]")) == 1
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import pytest
 
 import graphs
 import trtflow
-from conftest import QUICK, run, statuses
+from conftest import QUICK, refused, run, statuses
 from trtflow.flow.cache import Cache
 from trtflow.flow.hooks import Hook
 from trtflow.measure import checking, independence
@@ -139,6 +139,36 @@ print(had, twice.evaluate({{"n": 4}}), sympy.Symbol("n") + 1)
 
 def test_a_variants_worker_imports_no_hydra():
     assert python("import sys, trtflow.sweeps.task; print('hydra' in sys.modules)") == "False"
+
+
+def inspect_on_four_cores(model):
+    """The exit message, and whether the command's own process imported ONNX."""
+    code = f"""
+import sys
+from trtflow import cli
+cli.cores, sys.argv[1:] = lambda: 4, [{model!r}, "pipeline=inspect", "hydra.run.dir=out"]
+try:
+    cli.main()
+except SystemExit as exit:
+    print(exit)
+print("onnx" in sys.modules)
+"""
+    return python(code).splitlines()
+
+
+def test_the_command_inspect_leaves_onnx_to_a_worker():
+    text = "(float[n,300] x) => (float[n,257] y) { y = MatMul(x, w) }"
+    model = graphs.write(text, w=graphs.noise(300, 257))
+    assert inspect_on_four_cores(model)[-1] == "False"
+    here = run("pipeline=inspect", model, "cache.enabled=false")
+    assert trtflow.Result.read("out").description == here.description
+
+
+@pytest.mark.slow
+def test_a_file_that_the_worker_cannot_read_gets_the_usual_error():
+    Path("cut.onnx").write_bytes(b"\x08")
+    inspect_on_four_cores("model=cut.onnx")
+    assert trtflow.Result.read("out").error.message in refused("pipeline=inspect", "model=cut.onnx")
 
 
 def test_describing_a_model_does_not_start_cuda(monkeypatch):

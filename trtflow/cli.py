@@ -3,12 +3,13 @@
 import gc
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import trtflow
 from trtflow.system import hashing
 from trtflow.system.errors import TrtflowError
-from trtflow.system.worker import set_up_own_process
+from trtflow.system.worker import cores, set_up_own_process
 
 
 def main() -> None:
@@ -37,8 +38,12 @@ def dispatch(words: list[str]) -> None:
     from trtflow.entry.arguments import prepare
     from trtflow.sources.mlflow_worker import mlflow_worker
 
-    mlflow_worker.start_early(words)
-    _start_hashing(words)
+    is_sweep = bool({"-m", "--multirun"} & {*words})
+    models = [word.removeprefix("model=") for word in words if word.startswith("model=")]
+    mlflow_worker.start_early(words, is_sweep=is_sweep)
+    _start_hashing(models)
+    if models and "pipeline=inspect" in words and not is_sweep:
+        _start_inspecting()
     arguments = prepare(words)
     if "--version" in arguments.flags:
         print(f"trtflow {trtflow.__version__}")
@@ -57,11 +62,26 @@ def dispatch(words: list[str]) -> None:
             _sweep(words)
 
 
-def _start_hashing(words: list[str]) -> None:
+def _start_hashing(models: list[str]) -> None:
     """Every cache key starts from the model's hash, which is then ready when the imports are."""
-    for model in (word.removeprefix("model=") for word in words if word.startswith("model=")):
+    for model in models:
         for weights in ("", ".data", "_data"):  # as exporters name them
             hashing.start(Path(model + weights))
+
+
+def _start_inspecting() -> None:
+    """Importing is most of its time, so ONNX and TensorRT are each imported by a worker."""
+    if cores() < 4:  # they would only slow the command, which needs neither if it is cached
+        return
+    from trtflow.graph import reader
+
+    reader.start()
+    from trtflow import backends
+    from trtflow.config.settings import Settings
+
+    defaults = Settings()
+    with suppress(TrtflowError):  # the stage says what is wrong
+        backends.create(defaults.backend, defaults.machine).start()
 
 
 def _sweep(words: list[str]) -> None:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from trtflow.artifacts import Context
 from trtflow.flow.digest import installed
+from trtflow.graph import reader
 from trtflow.graph.facts import Facts
-from trtflow.graph.importing import import_onnx_ir
 from trtflow.graph.weights import hash_of, weights_file
 from trtflow.system import hashing
 
@@ -18,14 +18,10 @@ def versions(
 
 
 def facts_of(path: Path, context: Context) -> Facts:
-    def survey(_: Path) -> Facts:
-        import_onnx_ir()
-        from trtflow.graph.survey import survey
-
-        return survey(path)
-
     key = ("facts", hashing.sha256(path))
-    return context.once(key, lambda: context.cached((key, versions()), survey))
+    return context.once(
+        key, lambda: context.cached((key, versions()), lambda _: reader.survey(path))
+    )
 
 
 def content_hash(path: Path, context: Context) -> str:

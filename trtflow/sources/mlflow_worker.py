@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from trtflow.sources import sqlite_store
 from trtflow.sources.mlflow_store import store_uri
 from trtflow.system.errors import TrtflowError
-from trtflow.system.worker import Crashed, Worker, forget_after_fork
+from trtflow.system.worker import Crashed, Worker, cores, forget_after_fork
 
 if TYPE_CHECKING:  # its import would delay the start of MLflow's worker
     from trtflow.config.settings import Store
@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # its import would delay the start of MLflow's worker
 _RELEVANT = re.compile("^(MLFLOW|AWS|AZURE|GOOGLE|DATABRICKS)_|(?i:_proxy)$")
 _NO_TRACKING = {"tracking.enabled=false", "pipeline=inspect"}
 _NO_TRACKING |= {"--version", "--cfg", "-c", "--info", "-i", "-sc"}
+_CORES_A_RECORDER, _MOST_RECORDERS = 5, 3
 
 
 class MLflowWorker:
@@ -39,19 +40,21 @@ class MLflowWorker:
         self._made_for: object = None
         self._stores: set[str] = set()
 
-    def start(self) -> Worker:
+    def start(self, recorders: int = 0) -> Worker:
         variables = {name: value for name, value in os.environ.items() if _RELEVANT.search(name)}
         with self._lock:
             if not (self._worker and self._worker.alive and self._made_for == variables):
                 self.close()
                 self._worker, self._made_for = Worker(), variables
+                self._worker.send("trtflow.tracking.recorders.start", recorders)
                 self._worker.send(f"{__name__}.prepare")
             return self._worker
 
-    def start_early(self, words: Collection[str]) -> None:
+    def start_early(self, words: Collection[str], *, is_sweep: bool) -> None:
         """Before the config is composed: MLflow's import is the longest wait of a cached run."""
+        recorders = min(cores() // _CORES_A_RECORDER, _MOST_RECORDERS) if is_sweep else 0
         if not _NO_TRACKING & {*words}:
-            self.start()
+            self.start(recorders)
 
     def open(self, store: str) -> None:
         """Before using a store. If its file was deleted, MLflow would go on with the lost one."""

@@ -34,7 +34,7 @@ def sweep(overrides: Iterable[str] = (), *, quiet: bool = False) -> Results:
     words = prepare(overrides, multirun=True).overrides
     if folder := resuming.resume_folder(words):
         return _resume(folder, quiet)
-    mlflow_worker.start_early(words)
+    mlflow_worker.start_early(words, is_sweep=True)
     composer = Composer()
     words = (*plugins.sweeper_params(composer.hydra(words)), *words)
     first = composer.unchecked(words)

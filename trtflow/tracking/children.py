@@ -8,10 +8,10 @@ from pathlib import Path
 from trtflow.records.result import FILE, Result, Tracked
 from trtflow.sources.lookup import results_in
 from trtflow.system.timing_lock import TimingLock
-from trtflow.tracking import fields, runs, store
+from trtflow.tracking import fields, recorders, runs, store
 from trtflow.tracking.destination import Destination
 
-_uploads = ThreadPoolExecutor(6)
+_uploads = ThreadPoolExecutor(recorders.AT_ONCE)
 _pending: dict[Path, list[Future[None]]] = {}
 _failing: set[Path] = set()
 
@@ -22,7 +22,7 @@ def record_later(to: Destination, parent: Path, folder: Path, name: str) -> None
             return
         try:
             with TimingLock(str(parent)).working():
-                runs.record(to, folder, name, runs.begin(to, parent, "sweep", None))
+                recorders.record(to, folder, name, runs.begin(to, parent, "sweep", None))
         except Exception:  # `settle` tries again, and reports
             _failing.add(parent)
 

@@ -2,6 +2,7 @@
 
 import functools
 import getpass
+import importlib
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from trtflow.system.errors import TrtflowError
 from trtflow.tracking.destination import Destination
 
 _MODELS = "trtflow-models"
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 def lock(store: str, purpose: str = "store") -> FileLock:
@@ -27,6 +29,8 @@ def lock(store: str, purpose: str = "store") -> FileLock:
 
 @functools.cache
 def client(store: str) -> Any:
+    if store.startswith(_DATABASES):  # most of the time that opening takes, and it needs no lock
+        importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
     with lock(store):  # processes that create an SQLite store together corrupt it
         return mlflow_store.client(store)
 
@@ -78,7 +82,7 @@ def _is_databricks(to: Destination) -> bool:
 
 def artifact_location(to: Destination) -> str | None:
     """A server chooses for itself; a bare database would use the working folder."""
-    if not to.store.startswith(("sqlite", "postgresql", "mysql", "mssql")):
+    if not to.store.startswith(_DATABASES):
         return None
     file = sqlite_store.file_of(to.store)
     home = file.parent if file else to.output_dir

@@ -14,6 +14,7 @@ from trtflow.tracking.destination import Destination
 def begin(to: Destination, folder: Path, name: str) -> None:
     """Open a run, without waiting. If that fails, `record` tries again."""
     mlflow_worker.open(to.store)
+    mlflow_worker.send("tracking.recorders.open_store", to.store)
     mlflow_worker.send("tracking.runs.begin", to, folder, name, None, time.time())
 
 

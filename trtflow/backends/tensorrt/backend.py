@@ -15,6 +15,7 @@ from trtflow.backends.options import BuildOptions, CannotBuild, NoPlan, Refusal,
 from trtflow.backends.tensorrt import dla, library, packages
 from trtflow.config.precisions import FP16, PRECISIONS, precision_named
 from trtflow.flow.digest import digest
+from trtflow.graph import reader
 from trtflow.graph.cached import facts_of
 from trtflow.graph.importing import import_onnx_ir
 from trtflow.system import files, gpu
@@ -111,11 +112,7 @@ class TensorRT(Backend):
     def parse(self, path: Path, context: Context) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         device = self._gpu(BuildOptions())
         facts = facts_of(path, context)
-        light = None
-        if facts.is_mostly_inline_floats:
-            from trtflow.graph import inline_weights
-
-            light = inline_weights.as_external(path)
+        light = reader.as_external(path) if facts.is_mostly_inline_floats else None
         parsed = self._call("parser.describe", context, None, device, path, light, facts)
         if self.library.name == "rtx" and "Conv" in facts.operators:  # for mending a race
             for worker in spare:
