@@ -213,7 +213,7 @@ def test_two_sweeps_start_together_on_a_new_store():
 ON_MANY_CORES = """
 from trtflow import cli
 from trtflow.sources import mlflow_worker
-mlflow_worker.cores = lambda: 10
+mlflow_worker.cores = lambda: 8
 cli.main()
 """
 
@@ -231,7 +231,7 @@ def has_open(process, name):
 @pytest.mark.parametrize("killed", ["nothing", "a recorder", "the command"])
 def test_several_processes_record_a_sweep(killed):
     Path("hold").touch()
-    words = ["-m", "seed=range(2,10)", "jobs=1", add("hold"), *CPU]
+    words = ["-m", "seed=range(2,6)", "jobs=1", add("hold"), *CPU]
     with subprocess.Popen([sys.executable, "-c", ON_MANY_CORES, *words]) as process:
         try:
             assert soon(Path("holding").exists)
@@ -247,14 +247,14 @@ def test_several_processes_record_a_sweep(killed):
         assert cli(f"resume={only_sweep()}").returncode == 0
     client = MlflowClient(f"sqlite:///{Path('outputs/mlflow.db').absolute()}")
     runs = children(client, (only_sweep() / ".mlflow-run").read_text())
-    assert [each.info.status for each in runs] == ["FINISHED"] * 8
-    on_disk = {Result.read(only_sweep() / str(number)).mlflow.run_id for number in range(8)}
+    assert [each.info.status for each in runs] == ["FINISHED"] * 4
+    on_disk = {Result.read(only_sweep() / str(number)).mlflow.run_id for number in range(4)}
     assert on_disk == {each.info.run_id for each in runs}
 
 
 @pytest.mark.slow
-def test_a_recorder_takes_its_share_of_the_records(made_store):
-    folder = sweep("seed=range(8)", "pipeline=build", "backend=onnxruntime").folder
+def test_recorders_take_their_share_of_the_records(made_store):
+    folder = sweep("seed=range(6)", "pipeline=build", "backend=onnxruntime").folder
     store = f"sqlite:///{made_store(Path('mlflow.db').absolute())}"
     code = f"""
 import time
@@ -262,15 +262,15 @@ from pathlib import Path
 from trtflow.tracking import recorders, runs
 from trtflow.tracking.destination import Destination
 runs.record = lambda *_: time.sleep(0.01)
-recorders.start(1)
+recorders.start()
 recorders.open_store({store!r})
-while recorders._idle.qsize() < recorders.AT_ONCE:
+while recorders._idle.qsize() < 3:
     time.sleep(0.05)
 for each in Path({str(folder)!r}).glob("[0-9]"):
     recorders.record(Destination({store!r}, None, Path.cwd()), each, None, None)
 """
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
-    assert sum(bool(Result.read(each).mlflow) for each in folder.glob("[0-9]")) == 1
+    assert sum(bool(Result.read(each).mlflow) for each in folder.glob("[0-9]")) == 4
 
 
 @pytest.mark.slow

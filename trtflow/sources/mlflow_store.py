@@ -37,7 +37,7 @@ def store_uri(store: "Store") -> str:
 
 
 def client(store: str, *, existing: bool = False) -> Any:
-    """Without `existing`, hold the store's lock: an SQLite file is made if there is none."""
+    """Without `existing`, an SQLite file is made if there is none: hold the store's lock for that."""
     from mlflow import MlflowClient
 
     uri = secrets.reveal_uri(store)

@@ -25,7 +25,6 @@ if TYPE_CHECKING:  # its import would delay the start of MLflow's worker
 _RELEVANT = re.compile("^(MLFLOW|AWS|AZURE|GOOGLE|DATABRICKS)_|(?i:_proxy)$")
 _NO_TRACKING = {"tracking.enabled=false", "pipeline=inspect"}
 _NO_TRACKING |= {"--version", "--cfg", "-c", "--info", "-i", "-sc"}
-_CORES_A_RECORDER, _MOST_RECORDERS = 5, 3
 
 
 class MLflowWorker:
@@ -40,21 +39,21 @@ class MLflowWorker:
         self._made_for: object = None
         self._stores: set[str] = set()
 
-    def start(self, recorders: int = 0) -> Worker:
+    def start(self, *, with_recorders: bool = False) -> Worker:
         variables = {name: value for name, value in os.environ.items() if _RELEVANT.search(name)}
         with self._lock:
             if not (self._worker and self._worker.alive and self._made_for == variables):
                 self.close()
                 self._worker, self._made_for = Worker(), variables
-                self._worker.send("trtflow.tracking.recorders.start", recorders)
+                if with_recorders:
+                    self._worker.send("trtflow.tracking.recorders.start")
                 self._worker.send(f"{__name__}.prepare")
             return self._worker
 
     def start_early(self, words: Collection[str], *, is_sweep: bool) -> None:
         """Before the config is composed: MLflow's import is the longest wait of a cached run."""
-        recorders = min(cores() // _CORES_A_RECORDER, _MOST_RECORDERS) if is_sweep else 0
         if not _NO_TRACKING & {*words}:
-            self.start(recorders)
+            self.start(with_recorders=is_sweep and cores() >= 8)
 
     def open(self, store: str) -> None:
         """Before using a store. If its file was deleted, MLflow would go on with the lost one."""

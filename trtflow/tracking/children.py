@@ -11,7 +11,7 @@ from trtflow.system.timing_lock import TimingLock
 from trtflow.tracking import fields, recorders, runs, store
 from trtflow.tracking.destination import Destination
 
-_uploads = ThreadPoolExecutor(recorders.AT_ONCE)
+_uploads = ThreadPoolExecutor(6)
 _pending: dict[Path, list[Future[None]]] = {}
 _failing: set[Path] = set()
 

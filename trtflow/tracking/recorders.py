@@ -1,27 +1,33 @@
-"""More processes that record a sweep's variants. Runs in the tracking worker.
+"""Two more processes that record a sweep's variants in an SQLite store. Runs in the tracking worker.
 
-MLflow spends a record's time in Python, so the threads of one process would take turns.
+There a record's time is spent in Python, so threads would take turns. SQLite has one writer at a
+time, and more processes gain nothing. With a server the time is spent waiting, and threads will do.
 """
 
 import queue
 import threading
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from trtflow.sources import sqlite_store
 from trtflow.system.errors import TrtflowError
 from trtflow.system.worker import Worker
 
-AT_ONCE = 6
+if TYPE_CHECKING:  # its import would delay the start of the recorders
+    from trtflow.tracking.destination import Destination
+
+_RECORDERS = 2
 _unopened: list[Worker] = []
 _idle: queue.SimpleQueue[Worker | None] = queue.SimpleQueue()
 """None stands for a thread of this process."""
-for _ in range(AT_ONCE):
+for _ in range(_RECORDERS + 1):
     _idle.put(None)
 
 
-def start(count: int) -> None:
+def start() -> None:
     """Before this process imports MLflow, so that all do it side by side."""
-    for _ in range(count):
+    for _ in range(_RECORDERS):
         _idle.get()
         _unopened.append(recorder := Worker())
         recorder.send("trtflow.sources.mlflow_worker.prepare")
@@ -31,8 +37,11 @@ def open_store(uri: str) -> None:
     """A recorder gets work only once it has the store open, so no record waits for it."""
 
     def open_in(recorder: Worker) -> None:
-        with suppress(TrtflowError):  # a record says what is wrong
-            recorder.call(f"{__name__}.load", uri)
+        if sqlite_store.file_of(uri):
+            with suppress(TrtflowError):  # a record says what is wrong
+                recorder.call(f"{__name__}.load", uri)
+        else:
+            recorder.stop()
         _release(recorder)
 
     while _unopened:
@@ -45,16 +54,19 @@ def load(uri: str) -> None:
     store.client(uri)
 
 
-def record(*arguments: Any) -> None:
+def record(to: "Destination", folder: Path, name: str, parent: str) -> None:
     """`runs.record`, in the process that has been idle for longest."""
     from trtflow.tracking import runs
 
+    if not sqlite_store.file_of(to.store):
+        runs.record(to, folder, name, parent)
+        return
     recorder = _idle.get()
     try:
         if recorder:
-            recorder.call(f"{runs.__name__}.record", *arguments)
+            recorder.call(f"{runs.__name__}.record", to, folder, name, parent)
         else:
-            runs.record(*arguments)
+            runs.record(to, folder, name, parent)
     finally:
         _release(recorder)
 

@@ -29,6 +29,8 @@ def lock(store: str, purpose: str = "store") -> FileLock:
 
 @functools.cache
 def client(store: str) -> Any:
+    if (file := sqlite_store.file_of(store)) and sqlite_store.is_made(file):
+        return mlflow_store.client(store)
     if store.startswith(_DATABASES):  # most of the time that opening takes, and it needs no lock
         importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
     with lock(store):  # processes that create an SQLite store together corrupt it
