@@ -15,7 +15,7 @@ from mlflow import MlflowClient
 
 import graphs
 import trtflow
-from conftest import QUICK, refused, run
+from conftest import QUICK, refused, run, soon
 from graphs import noise
 from trtflow.records.result import Result
 from trtflow.report.terminal import mlflow_lines
@@ -41,6 +41,16 @@ mlflow_store.client("sqlite:///outputs/mlflow.db")
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
     assert not Path("outputs/mlflow.db").exists()
+
+
+@pytest.mark.slow
+def test_a_command_that_is_killed_meanwhile_leaves_no_temporary_store(work):
+    (temporary := work / "tmp").mkdir()
+    command = [sys.executable, "-m", "trtflow", "pipeline=build"]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(temporary)}) as process:
+        assert soon(lambda: any(temporary.glob("*/mlflow.db")))
+        process.kill()
+    assert soon(lambda: not any(temporary.glob("*/mlflow.db")))
 
 
 @pytest.mark.parametrize("state", ["some tables", "cut short", "empty"])

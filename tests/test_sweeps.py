@@ -250,6 +250,28 @@ def test_several_processes_record_a_sweep(killed):
     assert [each.info.status for each in runs] == ["FINISHED"] * 4
     on_disk = {Result.read(only_sweep() / str(number)).mlflow.run_id for number in range(4)}
     assert on_disk == {each.info.run_id for each in runs}
+    with (only_sweep() / "results.csv").open() as file:
+        assert {row["run_id"] for row in csv.DictReader(file)} == on_disk
+
+
+@pytest.mark.slow
+def test_a_sweep_has_recorders_after_a_run_and_after_its_store_is_deleted():
+    code = """
+import shutil, psutil, trtflow
+from trtflow.sources import mlflow_worker
+mlflow_worker.cores = lambda: 8
+words = ["pipeline=build", "backend=onnxruntime"]
+trtflow.run(words, quiet=True)
+for _ in range(2):
+    assert trtflow.sweep(words, quiet=True)[0].mlflow
+    print(sum(len(child.children()) for child in psutil.Process().children()))
+    shutil.rmtree("outputs")
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["2", "2"]
+
+
+def test_several_models_without_the_flag():
+    assert "add -m" in refused("model=a.onnx,b.onnx")
 
 
 @pytest.mark.slow

@@ -264,6 +264,32 @@ def test_loading_from_a_store_that_was_deleted_and_made_again():
     assert not Path("mlflow.db").exists()
 
 
+@pytest.mark.slow
+def test_a_store_that_another_process_made_again_is_recorded_in(made_store):
+    for _ in range(2):
+        made_store("outputs/mlflow.db")
+        assert run(ON, "pipeline=build").mlflow
+        shutil.rmtree("outputs")
+
+
+@pytest.mark.slow
+def test_a_run_that_is_recorded_again_has_each_metric_once(made_store):
+    made_store("outputs/mlflow.db")
+    result = run(ON, "pipeline=build")
+    run(ON, "pipeline=upload", f"run={result.folder}")
+    client = MlflowClient(result.mlflow.tracking_uri)
+    assert len(client.get_metric_history(result.mlflow.run_id, "engine.bytes")) == 1
+
+
+@pytest.mark.slow
+def test_an_error_that_lists_a_file_named_in_latin_1_is_saved_and_recorded(made_store):
+    made_store("outputs/mlflow.db")
+    Path(os.fsdecode(b"caf\xe9.onnx")).touch()
+    with pytest.raises(trtflow.RunFailed, match=r"(?s)no model file.*caf") as caught:
+        run(ON, "model=missing.onnx")
+    assert caught.value.result.mlflow
+
+
 def test_a_deleted_experiment_of_models_comes_with_the_command_that_restores_it(made_store):
     made_store("outputs/mlflow.db")
     client = MlflowClient(f"sqlite:///{Path('outputs/mlflow.db').absolute()}")

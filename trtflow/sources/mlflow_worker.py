@@ -11,6 +11,8 @@ import re
 import sys
 import threading
 from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:  # its import would delay the start of MLflow's worker
 _RELEVANT = re.compile("^(MLFLOW|AWS|AZURE|GOOGLE|DATABRICKS)_|(?i:_proxy)$")
 _NO_TRACKING = {"tracking.enabled=false", "pipeline=inspect"}
 _NO_TRACKING |= {"--version", "--cfg", "-c", "--info", "-i", "-sc"}
+_START_RECORDERS = "trtflow.tracking.recorders.start"
 
 
 class MLflowWorker:
@@ -37,32 +40,40 @@ class MLflowWorker:
         self._lock = threading.RLock()
         self._worker: Worker | None = None
         self._made_for: object = None
-        self._stores: set[str] = set()
+        self._inodes: dict[Path, int | None] = {}  # of the SQLite files that it has opened
+        self._has_recorders = False
 
-    def start(self, *, with_recorders: bool = False) -> Worker:
+    def start(self) -> Worker:
         variables = {name: value for name, value in os.environ.items() if _RELEVANT.search(name)}
         with self._lock:
             if not (self._worker and self._worker.alive and self._made_for == variables):
                 self.close()
                 self._worker, self._made_for = Worker(), variables
-                if with_recorders:
-                    self._worker.send("trtflow.tracking.recorders.start")
+                if self._has_recorders:
+                    self._worker.send(_START_RECORDERS)
                 self._worker.send(f"{__name__}.prepare")
             return self._worker
 
     def start_early(self, words: Collection[str], *, is_sweep: bool) -> None:
         """Before the config is composed: MLflow's import is the longest wait of a cached run."""
-        if not _NO_TRACKING & {*words}:
-            self.start(with_recorders=is_sweep and cores() >= 8)
+        if _NO_TRACKING & {*words}:
+            return
+        with self._lock:
+            if is_sweep and cores() >= 8 and not self._has_recorders:
+                self._has_recorders = True
+                if self._worker:
+                    self._worker.send(_START_RECORDERS)
+            self.start()
 
     def open(self, store: str) -> None:
         """Before using a store. If its file was deleted, MLflow would go on with the lost one."""
         file = sqlite_store.file_of(store)
         with self._lock:
-            if store in self._stores and file and not file.exists():
+            if file and self._inodes.get(file) not in (None, _inode(file)):
                 self.close()
             self.start()
-            self._stores.add(store)
+            if file:
+                self._inodes.setdefault(file, None)
 
     def send(self, name: str, *arguments: object) -> None:
         with self._lock:
@@ -74,6 +85,8 @@ class MLflowWorker:
                 return self.start().call(f"trtflow.{name}", *arguments)
             except Crashed as error:
                 raise TrtflowError(f"MLflow {error}") from None
+            finally:
+                self._inodes = {file: inode or _inode(file) for file, inode in self._inodes.items()}
 
     def ask(self, name: str, store: "Store", *arguments: object) -> Any:
         """Call a function of `mlflow_store`, whose last argument is the store's URI."""
@@ -83,7 +96,13 @@ class MLflowWorker:
     def close(self) -> None:
         if self._worker:
             self._worker.close()
-        self._worker, self._stores = None, set()
+        self._worker, self._inodes = None, {}
+
+
+def _inode(file: Path) -> int | None:
+    with suppress(OSError):
+        return file.stat().st_ino
+    return None
 
 
 mlflow_worker = MLflowWorker()

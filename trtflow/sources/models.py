@@ -61,6 +61,8 @@ def _onnx_file(uri: str | None, store: Store, context: Context) -> tuple[Path, s
         beside = listed(f.name for f in (path if path.is_dir() else path.parent).glob("*.onnx"))
         is_like_a_repository = uri.count("/") == 1 and not path.parent.exists()
         hint = f"\n  For a model of the hub's:  model=hf://{uri}" if is_like_a_repository else ""
+        if ".onnx," in uri:
+            hint = "\n  To sweep over several models, add -m."
         raise TrtflowError(f"there is no model file at {path}\n  ONNX files there: {beside}{hint}")
     if path.suffix.lower() in _ONLY_WEIGHTS and _is_not_onnx(path):
         raise TrtflowError(

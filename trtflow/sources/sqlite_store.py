@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
-from trtflow.system import files
+from trtflow.system import files, worker
 from trtflow.system.errors import TrtflowError
 
 FILE, ARTIFACTS = "mlflow.db", "mlartifacts"
@@ -97,6 +97,7 @@ def is_made(file: Path) -> bool:
 def create(file: Path, initialize: Callable[[str], object]) -> None:
     """The file appears whole or not at all. `initialize` opens a URI with MLflow."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        worker.remove_if_orphaned(Path(folder))
         made = Path(folder) / FILE
         initialize(for_sqlalchemy(made))
         with files.atomic(file) as partial, partial.open("wb") as target:

@@ -157,7 +157,8 @@ def _run(
     best = [row.result.folder for row in rows if row.best]
     notes, tracked = [], None
     if batch.to:
-        tracker.wait_for_children(folder)  # for the variants' run ids in results.csv
+        with contextlib.suppress(TrtflowError):  # `close_parent` reports it
+            tracker.settle(batch.to, folder)  # for the variants' run ids in results.csv
         report_files.write_table(folder, rank(lookup.results_in(folder), settings.objective))
         status = "KILLED" if interrupted else tracker.status_of(row.result for row in rows)
         try:

@@ -125,4 +125,4 @@ def scrub(text: str) -> str:
     ):
         if len(secret) >= 4:
             text = text.replace(secret, "***")
-    return text
+    return text.encode(errors="backslashreplace").decode()  # a file's name may not be UTF-8

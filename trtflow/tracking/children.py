@@ -29,13 +29,9 @@ def record_later(to: Destination, parent: Path, folder: Path, name: str) -> None
     _pending.setdefault(parent, []).append(_uploads.submit(record))
 
 
-def wait_for(parent: Path) -> None:
-    wait(_pending.pop(parent, []))
-
-
 def settle(to: Destination, parent: Path, best: list[Path]) -> None:
     """Wait for the children, try again those that failed, and add the best ones' engines."""
-    wait_for(parent)
+    wait(_pending.pop(parent, []))
     _failing.discard(parent)
     recorded = Result.read(parent).mlflow if (parent / FILE).exists() else None
     is_closed = recorded and recorded.tracking_uri == to.store

@@ -129,7 +129,9 @@ def record(to: Destination, folder: Path, name: str | None, parent: str | None) 
             )
         tags = fields.tags(result) | {"trtflow.model.stored": tracked.source_uri or ""}
         logged = recorded.data.params  # by an earlier attempt; params can't change
-        log_fields(client, run_id, fields.run_params(result) | logged, fields.metrics(result), tags)
+        metrics = fields.metrics(result).items()
+        new = {key: value for key, value in metrics if recorded.data.metrics.get(key) != value}
+        log_fields(client, run_id, fields.run_params(result) | logged, new, tags)
         result = replace(result, mlflow=tracked)
         warnings = dict.fromkeys((*result.warnings, *not_uploaded(to, result)))
         result = replace(result, warnings=tuple(warnings))

@@ -2,12 +2,10 @@
 
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from trtflow.records.result import Result, Tracked
 from trtflow.sources.mlflow_worker import mlflow_worker
-from trtflow.system.errors import TrtflowError
 from trtflow.tracking.destination import Destination
 
 
@@ -26,11 +24,6 @@ def record(to: Destination, folder: Path) -> Tracked:
 def record_child(to: Destination, parent: Path, folder: Path, name: str) -> None:
     """Without waiting; `settle` and `close_parent` do that."""
     mlflow_worker.send("tracking.children.record_later", to, parent, folder, name)
-
-
-def wait_for_children(parent: Path) -> None:
-    with suppress(TrtflowError):  # `close_parent` reports that
-        mlflow_worker.call("tracking.children.wait_for", parent)
 
 
 def settle(to: Destination, parent: Path) -> None:
