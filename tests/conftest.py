@@ -12,9 +12,13 @@ from hypothesis import settings
 
 import trtflow
 from advice import require_progress
+from trtflow.entry.choices import Choices
+from trtflow.entry.hydra_files import Files
+from trtflow.entry.pipelines import shipped
 from trtflow.sources import mlflow_store
 from trtflow.system import files, gpu
 from trtflow.system.timing_lock import TimingLock
+from trtflow.system.worker import set_up_own_process
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -24,6 +28,11 @@ QUICK = ["benchmark.seconds=0.02", "benchmark.warmup=0"]
 
 
 STARTED = time.monotonic()
+SHIPPED = {
+    Choices(Files((shipped("conf"),), "trtflow"), chosen)
+    for chosen in [(), *[(f"pipeline='{file.stem}'",) for file in shipped("pipelines").iterdir()]]
+}
+_composed = {}
 
 
 def pytest_addoption(parser):
@@ -31,6 +40,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    set_up_own_process()  # or garbage collection takes a twentieth of the tests' time
     if config.getoption("--slow-until") is not None:
         items.sort(key=lambda item: bool(item.get_closest_marker("slow")))
 
@@ -73,6 +83,21 @@ def work(tmp_path, monkeypatch):
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
+
+
+@pytest.fixture(autouse=True)
+def _compose_shipped_pipelines_once(request, monkeypatch):
+    """Hydra would spend a fifth of the tests' time on the same few files."""
+    compose = Choices.compose
+
+    def once(choices):
+        is_shipped = choices in SHIPPED and not Path("pipelines").exists()
+        if is_shipped and choices not in _composed:
+            _composed[choices] = compose(choices)
+        return _composed[choices] if is_shipped else compose(choices)
+
+    if request.module.__name__ != "test_hydra":
+        monkeypatch.setattr(Choices, "compose", once)
 
 
 def run(*overrides):
