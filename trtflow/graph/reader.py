@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from trtflow.graph.importing import import_onnx_ir
 from trtflow.system.errors import TrtflowError
-from trtflow.system.worker import Worker, forget_after_fork
+from trtflow.system.forking import forget_after_fork
+from trtflow.system.worker import Worker
 
 if TYPE_CHECKING:  # its import would delay the start of the worker
     from trtflow.graph.facts import Facts

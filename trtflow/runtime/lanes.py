@@ -18,7 +18,7 @@ import numpy as np
 from trtflow.runtime.calls import Call, Start, company, outcomes
 from trtflow.runtime.padding import Outputs
 from trtflow.system.errors import TrtflowError
-from trtflow.system.worker import forget_after_fork
+from trtflow.system.forking import forget_after_fork
 
 Check = Callable[[Any], tuple[Start, Call] | None]
 """From inputs to a call; None if it is not for these lanes."""

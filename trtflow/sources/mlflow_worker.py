@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any
 from trtflow.sources import sqlite_store
 from trtflow.sources.mlflow_store import store_uri
 from trtflow.system.errors import TrtflowError
-from trtflow.system.worker import Crashed, Worker, cores, forget_after_fork
+from trtflow.system.forking import forget_after_fork
+from trtflow.system.worker import Crashed, Worker, cores
 
 if TYPE_CHECKING:  # its import would delay the start of MLflow's worker
     from trtflow.config.settings import Store

@@ -2,13 +2,14 @@
 
 import hashlib
 import io
-import os
 import threading
 from collections.abc import Iterable, Mapping
 from concurrent import futures  # a loader may import this too late for a pool, as Python exits
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from trtflow.system.forking import forget_after_fork
 
 _FEWEST_BYTES = 2**23  # a smaller file can be rewritten within one tick of the clock
 _CHUNK_BYTES = 2**18
@@ -31,8 +32,7 @@ class Version(NamedTuple):
 known: dict[Version, str] = {}
 """Each call to a worker, and each reply, carries these."""
 _hashing: dict[Version, threading.Lock] = {}
-if hasattr(os, "register_at_fork"):  # the threads that hold them are not in the child
-    os.register_at_fork(after_in_child=_hashing.clear)
+forget_after_fork(_hashing.clear)  # the threads that hold them are not in the child
 
 
 def version_of(path: Path) -> Version:

@@ -181,12 +181,6 @@ def set_up_own_process() -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 
-def forget_after_fork(forget: Callable[[], None]) -> None:
-    """A forked child must not talk to its parent's workers."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=forget)
-
-
 def report(text: str) -> None:
     """From inside a worker: tell the caller how far the work is."""
     _reply("progress", text)

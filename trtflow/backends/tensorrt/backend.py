@@ -20,7 +20,8 @@ from trtflow.graph.cached import facts_of
 from trtflow.graph.importing import import_onnx_ir
 from trtflow.system import files, gpu
 from trtflow.system.errors import TrtflowError
-from trtflow.system.worker import Crashed, Worker, forget_after_fork
+from trtflow.system.forking import forget_after_fork
+from trtflow.system.worker import Crashed, Worker
 
 
 class TensorRT(Backend):
